@@ -1,0 +1,29 @@
+cmake_minimum_required(VERSION 3.20)
+project(balun VERSION 0.1.0 LANGUAGES C)
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_C_STANDARD 11)
+set(CMAKE_C_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+add_compile_options(-Wall -Wextra -Wshadow -Wno-missing-field-initializers)
+find_package(Threads REQUIRED)
+
+# Kernel templates are compiled at run time, so the library carries them as text.
+file(GLOB templates CONFIGURE_DEPENDS src/*/kernels/*.c src/*/kernels/*.h src/*/kernels/*.cu
+     src/*/kernels/*.cuh)
+string(REPLACE ";" "," template_list "${templates}")
+add_custom_command(
+  OUTPUT embedded.c
+  COMMAND ${CMAKE_COMMAND} -DROOT=${PROJECT_SOURCE_DIR}/src -DFILES=${template_list}
+          -DOUTPUT=embedded.c -P ${PROJECT_SOURCE_DIR}/cmake/embed.cmake
+  DEPENDS ${templates} cmake/embed.cmake
+  VERBATIM)
+
+file(GLOB sources CONFIGURE_DEPENDS src/*/*.c)
+add_library(balun_core OBJECT ${sources} embedded.c)
+target_include_directories(balun_core PUBLIC include src)
+target_compile_definitions(balun_core PUBLIC _GNU_SOURCE)
+target_link_libraries(balun_core PUBLIC m ${CMAKE_DL_LIBS} Threads::Threads)

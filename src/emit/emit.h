@@ -1,0 +1,116 @@
+/* Turns a kernel into launches. A launch's source is a generated header followed by a template.
+ *
+ * The header holds constants and hooks. A template owns loops, tiles and threads; it never touches
+ * a tensor but through a hook, which handles strides, views, padding, types and fused operations:
+ *
+ *     HOOK void load (const Args *args, idx COORDINATE..., lanes_t live, T *result);
+ *     HOOK void store(const Args *args, idx COORDINATE..., lanes_t live, const T *value...);
+ *
+ * One call covers `lanes` consecutive values of one coordinate, those whose bit is set in `live`.
+ * Dead lanes touch no memory, may have any coordinates, and load unspecified values. T is the
+ * node's type in registers: float, double, i64, or mask (zero for false). A store hook takes one
+ * array for each result of the root, and none in a map kernel.
+ *
+ * kernels/README.md lists what a back end's prelude defines for the hooks. */
+#ifndef BALUN_EMIT_EMIT_H
+#define BALUN_EMIT_EMIT_H
+
+#include "base/text.h"
+#include "plan/plan.h"
+
+/* One pointer in a launch's Args. */
+typedef struct Operand {
+    int buffer;
+    int64_t offset; /* Bytes. */
+    bool written;
+} Operand;
+
+typedef struct Launch {
+    const char *variant; /* For people: "scan, a block per row". */
+    const char *source;
+    const Operand *operands;
+    int operand_count;
+    int kernel;         /* Its position in the plan. */
+    int64_t geometry[4]; /* The back end's own. */
+} Launch;
+
+typedef struct Schedule {
+    Plan *plan;
+    LIST(Launch) launches;
+} Schedule;
+
+/* A hook's parameter: a row-major position within some axes. With no axes it is ignored. */
+typedef struct Coordinate {
+    const char *name;
+    Axes axes;
+} Coordinate;
+
+/* How a template addresses a hook. The index along an axis that no coordinate holds is 0. */
+typedef struct Frame {
+    Coordinate coordinate[MAX_RANK + 1]; /* Up to the first with no name. */
+    int along;                           /* The coordinate that lanes run along. */
+    int lanes;                           /* A power of two, at most 32. */
+    bool unaligned; /* Whether that coordinate may be other than a multiple of `lanes`. */
+} Frame;
+
+typedef struct Emitter {
+    Schedule *schedule;
+    const Kernel *kernel;
+    Text constants, hooks;
+    LIST(Operand) operands;
+    int64_t largest_index; /* Decides whether idx can have 32 bits. */
+} Emitter;
+
+/* Starts one launch. */
+Emitter *emitter_start(Schedule *schedule, const Kernel *kernel);
+
+/* #define NAME value */
+void emit_constant(Emitter *emitter, const char *name, int64_t value);
+
+/* Defines `name` as a void pointer expression, in terms of `args`, to a temporary buffer. */
+void emit_scratch(Emitter *emitter, const char *name, int buffer);
+
+/* The frame's axes are those of `node`, which may be a new view or map of the kernel's operands. */
+void emit_load_hook(Emitter *emitter, const char *name, Node *node, const Frame *frame);
+
+/* The frame's axes are those of the kernel's root. */
+void emit_store_hook(Emitter *emitter, const char *name, const Frame *frame);
+
+/* Defines REDUCER (as REDUCE_SUM...) and ELEMENT (as ELEMENT_F32...) for kernels/reducers.h. */
+void emit_reducer(Emitter *emitter, const Node *reduce_or_scan);
+
+/* HOOK bool enabled(const Args *args): the kernel's condition, or true. */
+void emit_condition_hook(Emitter *emitter, int lanes);
+
+/* A loop's constants STATES, FEEDS, GATES, STAGES (runs of gates with one operand) and
+ * STAGE_START(stage), the first gate of a stage or GATES after the last, and its hooks:
+ *
+ *     load_initial(args, state, row, column, live, result)
+ *     load_feed   (args, feed, step, row, column, live, result)
+ *     load_weight (args, gate, k, column, live, result)
+ *     store       (args, step, row, column, live, states)      float states[STATES][lanes]
+ *     vf   cell_operand(int stage, const vf *params)
+ *     void cell_next(const vf *params, vf *next)
+ *
+ * Lanes run along `column`, but along `k` in load_weight if `weights_along_k`. */
+void emit_loop_hooks(Emitter *emitter, int lanes, int weight_lanes, bool weights_along_k);
+
+/* Adds the launch. Its source is the constants and Args, `prelude`, the hooks, then `body`: names
+ * of embedded files, whose #include "..." lines are expanded once each. */
+Launch *emitter_finish(Emitter *emitter, const char *variant, const char *prelude,
+                       const char *body);
+
+/* Questions that choose a frame. `node` is what a load hook would load, or NULL for the store. */
+typedef struct LaneFit {
+    double cost; /* Elements moved, each weighted by how far apart its lanes lie. */
+    bool regular; /* Whether every access has a constant stride from lane to lane. */
+    int width;    /* The widest aligned vector, up to 4, that suits the accesses that matter. */
+} LaneFit;
+
+LaneFit lane_fit(const Emitter *emitter, Node *node, Axes along);
+
+/* The cheapest of `candidates` to run lanes along, behind as many others as merge with it into one
+ * regular coordinate. With `and_store`, the store hook must suit them too. */
+Axes best_lane_axes(const Emitter *emitter, Node *node, bool and_store, Axes candidates);
+
+#endif

@@ -1,0 +1,77 @@
+#include "ir/shape.h"
+
+#include "base/failure.h"
+#include "base/integers.h"
+
+#include <string.h>
+
+int64_t shape_elements(const Shape *shape) {
+    return axes_extent(axes_range(0, shape->rank), shape);
+}
+
+bool shape_equal(const Shape *a, const Shape *b) {
+    return a->rank == b->rank && !memcmp(a->dim, b->dim, (size_t)a->rank * sizeof a->dim[0]);
+}
+
+void shape_append(Shape *shape, int64_t extent) {
+    if (shape->rank == MAX_RANK)
+        fail(BALUN_UNSUPPORTED, "a tensor or loop nest would have more than %d axes", MAX_RANK);
+    shape->dim[shape->rank++] = extent;
+}
+
+Axes axes_range(int first, int end) {
+    Axes axes = {0};
+    for (int axis = first; axis < end; axis++)
+        axes.axis[axes.count++] = axis;
+    return axes;
+}
+
+Axes axes_without(Axes axes, Axes removed) {
+    Axes kept = {0};
+    for (int i = 0; i < axes.count; i++)
+        if (!axes_contain(removed, axes.axis[i]))
+            kept.axis[kept.count++] = axes.axis[i];
+    return kept;
+}
+
+Axes axes_joined(Axes outer, Axes inner) {
+    REQUIRE(outer.count + inner.count <= MAX_RANK);
+    for (int i = 0; i < inner.count; i++)
+        outer.axis[outer.count++] = inner.axis[i];
+    return outer;
+}
+
+bool axes_contain(Axes axes, int axis) {
+    for (int i = 0; i < axes.count; i++)
+        if (axes.axis[i] == axis)
+            return true;
+    return false;
+}
+
+int64_t axes_extent(Axes axes, const Shape *shape) {
+    int64_t extent = 1;
+    for (int i = 0; i < axes.count; i++)
+        if (__builtin_mul_overflow(extent, shape->dim[axes.axis[i]], &extent) || extent >> 60)
+            fail(BALUN_UNSUPPORTED, "a tensor or loop nest would have 2^60 elements or more");
+    return extent;
+}
+
+Affine row_major(const Shape *shape) {
+    Affine layout = {0};
+    int64_t step = 1;
+    for (int axis = shape->rank - 1; axis >= 0; axis--) {
+        layout.step[axis] = step;
+        step *= max_of(shape->dim[axis], 1);
+    }
+    return layout;
+}
+
+Interval affine_range(const Affine *affine, const Shape *shape) {
+    Interval range = {affine->offset, affine->offset};
+    for (int axis = 0; axis < shape->rank; axis++) {
+        const int64_t reach = affine->step[axis] * max_of(shape->dim[axis] - 1, 0);
+        range.low += min_of(reach, 0);
+        range.high += max_of(reach, 0);
+    }
+    return range;
+}

@@ -1,0 +1,32 @@
+/* What a contraction is, seen as a matrix product and seen as a convolution. Axes here are those
+ * of its operands: the result's axes, then the summed ones. Those of extent 1 are left out. */
+#ifndef BALUN_PLAN_CONTRACTION_H
+#define BALUN_PLAN_CONTRACTION_H
+
+#include "ir/graph.h"
+
+/* result[batch, m, n] = sum over k of a[batch, m, k] * b[batch, k, n] */
+typedef struct Product {
+    Node *a, *b;
+    Axes batch, m, n, k;
+} Product;
+
+Product contraction_as_product(const Node *contraction);
+
+/* The same product with a and b, and so m and n, exchanged. */
+Product product_transposed(Product product);
+
+/* An ungrouped convolution along one or two axes, with its padding inside `image`:
+ *
+ *     result[i, o, y, x] = sum over c, r, s of filter[o, c, r, s] *
+ *         image[i, c, y * stride[0] + r * dilation[0], x * stride[1] + s * dilation[1]] */
+typedef struct Convolution {
+    Node *image, *filter;
+    Axes i, o, y, x; /* Each is one axis of the result, or none where the extent is 1. */
+    int64_t output[2], stride[2], dilation[2];
+} Convolution;
+
+/* False if the contraction is no such convolution, or has a single tap. */
+bool contraction_as_convolution(Graph *graph, const Node *contraction, Convolution *convolution);
+
+#endif

@@ -1,0 +1,37 @@
+/* A graph compiled for one back end. */
+#ifndef BALUN_RUNTIME_EXECUTABLE_H
+#define BALUN_RUNTIME_EXECUTABLE_H
+
+#include "emit/backend.h"
+
+/* What one kernel of the plan does, for reports. */
+typedef struct KernelSummary {
+    const char *family;
+    const char *fused; /* "prologue: sub, mul, max; epilogue: add, mish x2" */
+    int64_t flops;     /* Multiplications and additions of a contraction or loop; else 0. */
+    int64_t bytes;     /* Each element that it reads or writes, counted once. */
+    bool tf32, conditional;
+    int first_step, step_count;
+} KernelSummary;
+
+typedef struct Executable {
+    Backend *backend;
+    int input_count, output_count, buffer_count;
+    int64_t workspace_bytes;
+    const int64_t *workspace_offset; /* By buffer number. */
+    const Step *steps;
+    int step_count;
+    const KernelSummary *kernels;
+    int kernel_count;
+    int binaries_compiled, binaries_cached;
+} Executable;
+
+/* Plans, emits, compiles and loads a graph that has been rewritten. The result and the back end
+ * live in `arena`, and outlast the graph's own. */
+Executable *executable_create(Arena *arena, Graph *graph, Backend *backend);
+
+/* Runs `count` steps from `first`. The workspace is aligned to TEMPORARY_ALIGNMENT. */
+void executable_run(const Executable *executable, int first, int count, void *const *inputs,
+                    void *const *outputs, void *workspace, void *stream);
+
+#endif
