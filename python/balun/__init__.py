@@ -1,0 +1,14 @@
+"""Balun, a tensor compiler: ``torch.compile(model, backend="balun")``."""
+
+from typing import Any
+
+from balun.recording import Fallback, Recording, Segment, record
+
+__all__ = ["Fallback", "Recording", "Segment", "explain", "record"]
+
+
+def explain(model: Any, *inputs: Any, **keywords: Any) -> Any:
+    """Run a model under Balun, and describe its kernels, rewrites and fallbacks."""
+    from balun.tools import explain as tool  # Imports torch, which `import balun` must not.
+
+    return tool.explain(model, *inputs, **keywords)
