@@ -1,0 +1,1 @@
+"""Tools that measure, check and explain compiled models. docs/measuring.md is their manual."""

@@ -1,0 +1,1 @@
+"""The headline workloads, each a problem file in KernelBench's format."""
