@@ -1,0 +1,17 @@
+# Each c/test_*.c is one executable. The other files in c/ are shared by all of them.
+file(GLOB test_sources CONFIGURE_DEPENDS c/test_*.c)
+file(GLOB support_sources CONFIGURE_DEPENDS c/*.c)
+list(REMOVE_ITEM support_sources ${test_sources})
+
+add_library(balun_test_support STATIC ${support_sources})
+target_include_directories(balun_test_support PUBLIC c)
+target_link_libraries(balun_test_support PUBLIC balun_core)
+
+foreach(source IN LISTS test_sources)
+  get_filename_component(name ${source} NAME_WE)
+  add_executable(${name} ${source})
+  target_link_libraries(${name} PRIVATE balun_test_support balun_core)
+  add_test(NAME ${name} COMMAND ${name})
+  set_tests_properties(${name} PROPERTIES ENVIRONMENT
+                       BALUN_CACHE_DIR=${PROJECT_BINARY_DIR}/kernel-cache)
+endforeach()
