@@ -4,6 +4,7 @@ from typing import Any
 
 from balun.recording import Fallback, Recording, Segment, record
 
+__version__ = "0.1.0"
 __all__ = ["Fallback", "Recording", "Segment", "explain", "record"]
 
 

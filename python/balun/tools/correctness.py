@@ -54,6 +54,10 @@ class Verdict:
     def right(self) -> bool:
         return self.status == "passed"
 
+    def as_json(self) -> dict[str, Any]:
+        """JSON has no Inf, so the error that a misplaced NaN makes is left out."""
+        return {key: value for key, value in vars(self).items() if value not in (None, math.inf)}
+
 
 @dataclass
 class Observation:
@@ -62,6 +66,7 @@ class Observation:
     values: dict[str, Any]
     layouts: dict[str, dict[str, Any]]
     drew_random: bool
+    mutated: bool
 
 
 class Reference:
@@ -94,7 +99,7 @@ class Reference:
         values = {n: v.clone() if storage_of(v) in overwritten else v for n, v in outputs.items()}
         values |= self.saved | {name: self.state[name].clone() for name in changed}
         self.restore()
-        return Observation(values, layouts, drew_random)
+        return Observation(values, layouts, drew_random, bool(changed))
 
     @torch.no_grad()
     def restore(self) -> None:
@@ -223,7 +228,7 @@ def widen(tensor: Tensor, noise: int) -> Tensor:
         amplitude = NOISE_EPSILONS * torch.finfo(tensor.dtype).eps
         # The noise is a function of the value, so that exact ties stay ties.
         for (piece,) in pieces(wide) if noise else ():
-            piece *= 1 + amplitude * (piece.frexp().mantissa * 1e9 * noise).sin().nan_to_num()
+            piece *= 1 + amplitude * (bits(piece) % 1_000_003 * noise).double().sin()
     return torch.nn.Parameter(wide, False) if isinstance(tensor, torch.nn.Parameter) else wide
 
 

@@ -1,0 +1,94 @@
+"""Each way of running a model, at its best ordinary settings."""
+
+import io
+from importlib.metadata import version
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+import torch._dynamo
+import torch._inductor.config
+from torch.utils import _pytree as pytree
+
+import balun
+from balun.tools.correctness import Function
+from balun.tools.errors import UsageError
+from balun.tools.instance import Instance
+from balun.tools.settings import INDUCTOR_MODES
+
+
+def start_tracer() -> None:
+    """Pay for Dynamo's start-up now, so that it is not in the first contender's compile time."""
+    # Contenders share Dynamo's entries for a frame, and past the limit it silently runs eagerly.
+    torch._dynamo.config.recompile_limit = 256
+    torch.compile(lambda x: x + 1, backend="aot_eager")(torch.ones(1))
+
+
+def compile_with_balun(model: Function, strict: bool) -> Function:
+    return torch.compile(model, backend="balun", dynamic=False, options={"strict": strict})
+
+
+def make_contender(name: str, instance: Instance, *, strict: bool, random: bool) -> Function:
+    if name == "eager":
+        return instance.model
+    if name == "balun":
+        return compile_with_balun(instance.model, strict)
+    if name == "onnxruntime":
+        return onnxruntime_session(instance)
+    if name != "inductor" and name not in INDUCTOR_MODES:
+        return torch.compile(instance.model, backend=name, dynamic=False)
+    if instance.device == "cpu":
+        from torch._inductor.cpu_vec_isa import pick_vec_isa
+
+        if not pick_vec_isa():
+            raise UsageError(
+                "Inductor would generate scalar code here; check CXX and its libraries"
+            )
+    # With random numbers of its own, Inductor's answer could not be checked.
+    torch._inductor.config.fallback_random = random
+    return torch.compile(instance.model, mode=None if name == "inductor" else name, dynamic=False)
+
+
+def version_of(name: str) -> str:
+    if name == "balun":
+        return balun.__version__
+    return version(name) if name == "onnxruntime" else str(torch.__version__)
+
+
+def onnxruntime_session(instance: Instance) -> Function:
+    if instance.device != "cpu":
+        raise UsageError("ONNX Runtime is a peer on CPU only")
+    if not (find_spec("onnxruntime") and find_spec("onnx")):
+        raise UsageError("ONNX Runtime is missing; run `pip install onnxruntime onnx`")
+    import onnxruntime
+
+    def tensors_of(tree: Any) -> list[torch.Tensor]:
+        return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+
+    structure = pytree.tree_structure(instance.model(*instance.inputs))
+    names = [f"input{index}" for index in range(len(tensors_of(instance.inputs)))]
+    exported: Any = io.BytesIO()
+    torch.onnx.export(
+        instance.model,
+        tuple(instance.inputs),
+        exported,
+        input_names=names,
+        dynamo=False,
+        training=torch.onnx.TrainingMode.PRESERVE,
+        do_constant_folding=False,
+    )
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    # Its threads may spin during a run, but not into the next contender's.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    session = onnxruntime.InferenceSession(exported.getvalue(), options, ["CPUExecutionProvider"])
+    used = {entry.name for entry in session.get_inputs()}
+
+    def run(*inputs: Any) -> Any:
+        named = zip(names, tensors_of(inputs), strict=True)
+        outputs = session.run(
+            None, {name: tensor.numpy() for name, tensor in named if name in used}
+        )
+        return pytree.tree_unflatten(map(torch.from_numpy, outputs), structure)
+
+    return run
