@@ -41,7 +41,6 @@ GPU_RESULT = {
     "inputs": [{"shape": [128, 32, 256, 256], "dtype": "float32"}],
     "outputs": [{"shape": [], "dtype": "float32"}],
     "mutates": True,
-    "cold": True,
     "subject": "balun",
     "machine": {
         "device": "cuda",

@@ -1,6 +1,7 @@
 """The `balun` command."""
 
 import argparse
+import io
 import json
 import signal
 import sys
@@ -202,6 +203,8 @@ def run(options: argparse.Namespace) -> int:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # Users' names, in an ASCII locale.
     # Being terminated is an interruption too: the problems' processes must be stopped.
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:

@@ -22,6 +22,8 @@ KERNELBENCH_DEFAULTS = {
     "sizes": "as defined",
 }
 
+OPENING = r'\{\s*"(run|protocol|environment|workload|implementation|operation|apiVersion|level\d+)"'
+
 
 @dataclass
 class Run:
@@ -51,6 +53,8 @@ def nanoseconds(value: Any) -> float:
 
 
 def checked_time(time: float, least: float, most: float) -> float:
+    if not all(isinstance(value, int | float) for value in (time, least, most)):
+        raise ValueError(f"one of the times {time!r}, {least!r} and {most!r} is not a number")
     if not 0 < time < 1e18 or not least <= time <= most:
         raise ValueError("a time is not positive, or is outside its own minimum and maximum")
     return time
@@ -108,13 +112,12 @@ def runs_of_baseline(levels: Document, file: str) -> Iterator[Run]:
 def read_runs(path: Path) -> list[Run]:
     """Each record or baseline in a file, whatever text surrounds it."""
     data = path.read_bytes()
-    text = data.decode(json.detect_encoding(data), "replace")
+    # Text copied from a browser has no-break spaces for plain ones.
+    text = data.decode(json.detect_encoding(data), "replace").replace("\xa0", " ")
     runs: list[Run] = []
     end = 0
     try:
-        for opening in re.finditer(
-            r'\{\s*"(run|protocol|environment|apiVersion|level\d+)"\s*:', text
-        ):
+        for opening in re.finditer(OPENING, text):
             if opening.start() >= end:
                 value, end = json.JSONDecoder().raw_decode(text, opening.start())
                 is_baseline = opening[1].startswith("level")

@@ -18,6 +18,8 @@ from balun.tools.errors import UsageError
 from balun.tools.problems import Problem
 from balun.tools.settings import SEED, Settings
 
+Layout = tuple[torch.Size, tuple[int, ...], torch.dtype]
+
 SHRUNK_FLOPS = 30e9
 SHRUNK_BYTES = 500e6
 SMALLEST_BATCH = 2
@@ -106,6 +108,10 @@ def build(module: ModuleType, device: str, dtype: torch.dtype) -> tuple[torch.nn
     torch.manual_seed(SEED)
     with torch.device(device):
         inputs = list(module.get_inputs())
+    try:
+        with torch.device(device):
+            model = module.Model(*module.get_init_inputs())
+    except (RuntimeError, TypeError):  # The constructor reads values, so it needs the host.
         model = module.Model(*module.get_init_inputs())
     inputs = pytree.tree_map_only(Tensor, lambda tensor: tensor.to(device), inputs)
     return model.to(device, dtype), cast(inputs, dtype)
@@ -129,19 +135,38 @@ def survey(module: ModuleType, dtype: torch.dtype) -> Needs | None:
     return Needs(meter.flops, meter.peak, output_bytes, read_only)
 
 
+def layout(tensor: Tensor) -> Layout:
+    return tensor.shape, tensor.stride(), tensor.dtype
+
+
 class Meter(TorchDispatchMode):
     """Counts the FLOPs of contractions, and the most bytes alive at once."""
 
     def __init__(self) -> None:
         super().__init__()
         self.flops = self.peak = self.live = 0
+        self.layouts: dict[str, Layout] = {}
         self.held: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = op(*args, **(kwargs or {}))
+        result = self.infer(op, args, kwargs or {})
         if count := flop_registry.get(op.overloadpacket):
             self.flops += count(*args, **(kwargs or {}), out_val=result)
         self.hold(result)
+        return result
+
+    def infer(self, op: Any, args: Any, kwargs: Any) -> Any:
+        """Shape inference is slow, and a recurrent layer asks the same thing thousands of times."""
+        if torch.Tag.pointwise in op.tags and op.overloadpacket.__name__.endswith("_"):
+            return args[0]
+        if any(result.alias_info for result in op._schema.returns):
+            return op(*args, **kwargs)
+        key = repr((op, [layout(a) if isinstance(a, Tensor) else a for a in args], kwargs))
+        if known := self.layouts.get(key):
+            return torch.empty_strided(*known[:2], dtype=known[2], device="meta")
+        result = op(*args, **kwargs)
+        if isinstance(result, Tensor) and result.is_meta and "view" not in str(op):
+            self.layouts[key] = layout(result)
         return result
 
     def hold(self, tree: Any) -> None:

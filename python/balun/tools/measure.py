@@ -19,6 +19,7 @@ from balun.tools import machine, timing
 from balun.tools.contenders import make_contender, start_tracer, version_of
 from balun.tools.correctness import Function, Reference, call_seeded, state_of, storage_of
 from balun.tools.instance import Instance, instantiate
+from balun.tools.settings import INDUCTOR_MODES
 from balun.tools.suite import Job
 
 Entry = dict[str, Any]  # One contender's part of a result.
@@ -63,7 +64,10 @@ class Bench:
         names = [*job.settings.against, job.settings.backend]
         self.entries: dict[str, Entry] = {name: {"status": "incomplete_evidence"} for name in names}
         job.result |= {"subject": job.settings.backend, "contenders": self.entries}
-        job.result["cold"] = not job.settings.keep_caches
+        # Inductor's modes share their caches, so only the first of them compiles cold.
+        cached = [name for name in names if name in ("inductor", *INDUCTOR_MODES)][1:]
+        for name, entry in self.entries.items():
+            entry["cold"] = not job.settings.keep_caches and name not in cached
 
     @torch.no_grad()
     def run(self) -> None:

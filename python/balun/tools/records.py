@@ -153,7 +153,7 @@ def outcome_of(result: Result, entry: Document) -> Document:
         )
         statistic = protocol_of(result)["spec"]["measurement"]["primaryStatistic"]
         spec["timing"] = {"samples": count, "latencyNs": latency, "primaryStatistic": statistic}
-    first_call = "cold_first_call" if result["cold"] else "cached_first_call"
+    first_call = "cold_first_call" if entry.get("cold") else "cached_first_call"
     measurements = [
         ("latency", "ns", "std", ns.get("std")),
         (first_call, "s", "single", entry.get("first_call_seconds")),

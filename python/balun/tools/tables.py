@@ -101,7 +101,7 @@ def bench_rows(result: Result) -> Iterable[list[str]]:
                 f"{timing['std'] / time:.1%}",
                 "" if ours else ratio(figures.speedup(result, name)),
                 f"{floor / time:.0%}" if ours and floor else "",
-                duration(first),
+                duration(first) + (" cached" if first and not entry.get("cold") else ""),
                 duration(first and max(0, first - time)) + (f" ({duration(own)})" if own else ""),
                 amount(entry.get("peak_bytes")),
                 plain_check(entry.get("check", {})),
@@ -113,9 +113,8 @@ def bench_rows(result: Result) -> Iterable[list[str]]:
 
 
 def print_bench(console: Console, results: list[Result]) -> None:
-    cold = all(result.get("cold", True) for result in results)
     headers = ["problem", "contender", "time", "std", "speed-up", "of floor", "first call"]
-    headers += [f"{'cold' if cold else 'cached'} compile (own)", "memory", "plain check"]
+    headers += ["compile (own)", "memory", "plain check"]
     console.print(table(headers, (row for result in results for row in bench_rows(result)), 2))
     if len(results) > 1:
         print_summary(console, results)
