@@ -1,4 +1,5 @@
-/* Balun: build or load a tensor program, compile it, and run it on your own buffers. */
+/* Balun: build or load a tensor program, compile it, and run it on your own buffers.
+ * docs/c-api.md is the manual, and examples/mlp.c a whole program. */
 #ifndef BALUN_H
 #define BALUN_H
 
@@ -24,6 +25,135 @@ typedef enum balun_status {
 
 /* Why the latest failing call on this thread failed, and what to do about it. */
 BALUN_API const char *balun_error_message(void);
+
+/* ---- Programs: operators under their ATen names, on tensors whose sizes may have names. ---- */
+
+typedef struct balun_program balun_program;
+
+BALUN_API balun_status balun_program_create(balun_program **program);
+BALUN_API balun_status balun_program_parse(const char *text, balun_program **program);
+BALUN_API void balun_program_free(balun_program *program);
+
+/* The text form, which lasts until the program is freed or printed again. */
+BALUN_API balun_status balun_program_print(balun_program *program, const char **text);
+
+/* Both are 0 for a null program. */
+BALUN_API int balun_program_input_count(const balun_program *program);
+BALUN_API int balun_program_output_count(const balun_program *program);
+
+/* A tensor, number, string or list in one program. A builder call that fails returns
+ * BALUN_NO_VALUE and spoils the program: every later call on it reports that first failure, so
+ * checking balun_output or balun_compile is enough. */
+typedef int32_t balun_value;
+enum { BALUN_NO_VALUE = -1 };
+
+BALUN_API balun_value balun_none(balun_program *program);
+BALUN_API balun_value balun_boolean(balun_program *program, bool value);
+BALUN_API balun_value balun_integer(balun_program *program, int64_t value);
+BALUN_API balun_value balun_real(balun_program *program, double value);
+BALUN_API balun_value balun_string(balun_program *program, const char *value);
+BALUN_API balun_value balun_list(balun_program *program, const balun_value *items, int count);
+
+/* An integer that balun_compile is given by name. */
+BALUN_API balun_value balun_size(balun_program *program, const char *name);
+
+/* `sign` is one of + - * / %. Division rounds down, and a remainder has the divisor's sign. */
+BALUN_API balun_value balun_arithmetic(balun_program *program, balun_value left, char sign,
+                                       balun_value right);
+
+/* `dtype` is bool, u8, i8, i16, i32, i64, f16, bf16, f32 or f64; `shape` a list of integers. */
+BALUN_API balun_value balun_input(balun_program *program, const char *name, const char *dtype,
+                                  balun_value shape);
+
+/* An operator's result. Arguments made by balun_keyword follow the positional ones. */
+BALUN_API balun_value balun_call(balun_program *program, const char *name,
+                                 const balun_value *arguments, int count);
+BALUN_API balun_value balun_keyword(balun_program *program, const char *name, balun_value value);
+
+/* One result of an operator that has several. */
+BALUN_API balun_value balun_item(balun_program *program, balun_value results, int index);
+
+BALUN_API balun_status balun_output(balun_program *program, balun_value tensor);
+
+/* Has each run overwrite an input. Every operator reads the contents from before the run. */
+BALUN_API balun_status balun_update(balun_program *program, balun_value input, balun_value tensor);
+
+/* ---- Compiling, for one set of sizes and layouts. ---- */
+
+typedef enum balun_device {
+    BALUN_CPU,
+    BALUN_CUDA,
+    BALUN_REFERENCE, /* The slow interpreter, on host memory: no rewrites and no compiler. */
+} balun_device;
+
+typedef struct balun_binding {
+    const char *name;
+    int64_t value;
+} balun_binding;
+
+typedef struct balun_layout {
+    const int64_t *strides; /* In elements, one per axis. Null means row-major. */
+    int alignment;          /* Bytes that every run's pointer is a multiple of. 0: one element. */
+} balun_layout;
+
+/* All zeros is a valid choice: the CPU, row-major tensors and full precision. */
+typedef struct balun_options {
+    balun_device device;
+    int device_index;
+    const balun_binding *sizes;
+    int size_count;
+    const balun_layout *inputs, *outputs; /* Null, or one for each. */
+    bool tf32_matmul, tf32_convolution;   /* Whether CUDA may round float32 operands to TF32. */
+    bool report_sources;                  /* Adds the program, the IR and kernel sources. */
+} balun_options;
+
+enum { BALUN_MAX_RANK = 12 };
+
+typedef struct balun_type {
+    const char *dtype;
+    int rank;
+    int64_t sizes[BALUN_MAX_RANK];
+    int64_t bytes; /* From the first element to the end of the last, in its layout. */
+} balun_type;
+
+/* Checks the program as balun_compile would, needing no compiler or device, and describes each
+ * output. `outputs` may be null. Here and below, null options are all zeros. */
+BALUN_API balun_status balun_infer(const balun_program *program, const balun_options *options,
+                                   balun_type *outputs);
+
+/* Immutable, and independent of its program. */
+typedef struct balun_executable balun_executable;
+
+BALUN_API balun_status balun_compile(const balun_program *program, const balun_options *options,
+                                     balun_executable **executable);
+BALUN_API void balun_executable_free(balun_executable *executable);
+
+typedef struct balun_description {
+    int input_count, output_count, kernel_count;
+    const balun_type *inputs, *outputs;
+    size_t workspace_bytes;
+    const char *report; /* JSON: kernels, rewrites and compile time. */
+} balun_description;
+
+/* Lasts as long as the executable. Null for a null one. */
+BALUN_API const balun_description *balun_describe(const balun_executable *executable);
+
+/* ---- Running. Calls with different outputs and workspaces may run at once. ---- */
+
+typedef struct balun_buffers {
+    void *const *inputs, *const *outputs;
+    int input_count, output_count;
+    void *workspace; /* Memory on the device, of any alignment and contents. */
+    size_t workspace_bytes;
+    void *stream; /* A CUstream or cudaStream_t, on which the work is only enqueued. */
+} balun_buffers;
+
+/* Nothing that the run writes may overlap another of its buffers. */
+BALUN_API balun_status balun_run(const balun_executable *executable, const balun_buffers *buffers);
+
+/* One kernel of the report, for timing. It reads what the kernels before it left in `buffers`. */
+BALUN_API balun_status balun_run_kernel(const balun_executable *executable, int kernel,
+                                        const balun_buffers *buffers);
 
 #ifdef __cplusplus
 }

@@ -1,0 +1,187 @@
+/* Normalisations. Each subtracts the mean from every element before scaling: folding the mean
+ * into the shift would cancel when it is large. Factors are computed at their own small shape. */
+#include "lower/formula.h"
+
+/* An optional weight, bias or running statistic, in the type of the computation. */
+static Node *parameter(const Call *call, int position, const char *what, Shape shape) {
+    Node *x = call->arg[position].tensor;
+    if (!x)
+        return NULL;
+    demand_float(x);
+    demand_shape(call->graph, what, x, shape);
+    return ir_cast(call->graph, x, compute_dtype(call->arg[0].tensor->dtype));
+}
+
+static Node *inverse_deviation(Graph *g, Node *variance, double epsilon) {
+    return ir_unary(g, OP_RSQRT, plus(g, variance, epsilon));
+}
+
+/* x * scale + shift, where either may be missing and both lie along the axes `placed`. */
+static Node *scale_and_shift(Graph *g, Node *x, Node *scale, Node *shift, Axes placed) {
+    scale = scale ? ir_spread(g, scale, x->shape, placed) : NULL;
+    shift = shift ? ir_spread(g, shift, x->shape, placed) : NULL;
+    if (scale && shift)
+        return ir_ternary(g, OP_FMA, x, scale, shift);
+    if (scale)
+        return mul(g, x, scale);
+    return shift ? add(g, x, shift) : x;
+}
+
+/* All four lie along the axes `placed`. */
+typedef struct Factors {
+    Node *mean, *inverse_deviation, *weight, *bias;
+} Factors;
+
+static Node *normalised(Graph *g, Node *input, Factors factors, Axes placed) {
+    Node *centred = sub(g, widened(g, input), ir_spread(g, factors.mean, input->shape, placed));
+    Node *scale = factors.inverse_deviation;
+    scale = factors.weight ? mul(g, scale, factors.weight) : scale;
+    return ir_cast(g, scale_and_shift(g, centred, scale, factors.bias, placed), input->dtype);
+}
+
+/* The type that ATen saves a mean and a deviation in, for the gradient. */
+static Node *saved(const Call *call, Node *statistic) {
+    const bool narrow = call->options->device != BALUN_CUDA;
+    return narrow ? ir_cast(call->graph, statistic, call->arg[0].tensor->dtype) : statistic;
+}
+
+static Node *with_channels(const Call *call) {
+    Node *x = call->arg[0].tensor;
+    demand_float(x);
+    DEMAND(x->shape.rank >= 2, "the input must have a batch axis and a channel axis");
+    return x;
+}
+
+static Node *blended(Graph *g, Node *running, Node *batch, double momentum) {
+    return add(g, times(g, batch, momentum), times(g, running, 1 - momentum));
+}
+
+enum { TRACKS = 1, CAN_TRAIN = 2 };
+
+/* The results are the output, the saved mean and inverse deviation, and with running statistics
+ * their new values. Every row ends (momentum, eps), after `training` if it has that. */
+static Value lower_batch_norm(const Call *call) {
+    enum { WEIGHT = 1, BIAS, RUNNING_MEAN, RUNNING_VARIANCE };
+    Graph *g = call->graph;
+    Node *x = with_channels(call);
+    const Value *last = &call->arg[call->count - 1];
+    const double epsilon = last[0].real, momentum = last[-1].real;
+    const bool tracks = call->row->variant & TRACKS;
+    const bool training = call->row->variant & CAN_TRAIN && last[-2].integer;
+    DEMAND(tracks || training, "without running statistics, training must be true");
+
+    const Shape channels = SHAPE(x->shape.dim[1]);
+    const Axes others = axes_without(axes_range(0, x->shape.rank), AXES(1));
+    Moments running = {0};
+    if (tracks)
+        running = (Moments){parameter(call, RUNNING_MEAN, "the running mean", channels),
+                            parameter(call, RUNNING_VARIANCE, "the running variance", channels)};
+    const Moments used = training ? moments_over(g, widened(g, x), others) : running;
+    const Factors factors = {used.mean, inverse_deviation(g, used.variance, epsilon),
+                             parameter(call, WEIGHT, "the weight", channels),
+                             parameter(call, BIAS, "the bias", channels)};
+    Node *results[5] = {normalised(g, x, factors, AXES(1)), saved(call, factors.mean),
+                        saved(call, factors.inverse_deviation)};
+    if (!training && call->options->device != BALUN_CUDA)
+        results[1] = results[2] = ir_full(g, x->dtype, SHAPE(0), 0);
+    if (!tracks)
+        return tensors_value(g, results, 3);
+
+    if (training && node_elements(x)) {
+        const double count = (double)axes_extent(others, &x->shape);
+        Node *unbiased = times(g, used.variance, count / (count - 1));
+        running.mean = blended(g, running.mean, used.mean, momentum);
+        running.variance = blended(g, running.variance, unbiased, momentum);
+    }
+    results[3] = ir_cast(g, running.mean, call->arg[RUNNING_MEAN].tensor->dtype);
+    results[4] = ir_cast(g, running.variance, call->arg[RUNNING_VARIANCE].tensor->dtype);
+    return tensors_value(g, results, call->row->variant & CAN_TRAIN ? 5 : 3);
+}
+
+/* The last axes of the input, which must have the sizes that the second argument lists. */
+static Axes normalised_axes(const Call *call) {
+    const Node *x = call->arg[0].tensor;
+    demand_float(x);
+    const Shape tail = shape_from(&call->arg[1]);
+    const int first = x->shape.rank - tail.rank;
+    bool matches = tail.rank > 0 && first >= 0;
+    for (int axis = 0; matches && axis < tail.rank; axis++)
+        matches = x->shape.dim[first + axis] == tail.dim[axis];
+    DEMAND(matches, "the normalised shape must be the end of the input's");
+    return axes_range(first, x->shape.rank);
+}
+
+static Value lower_layer_norm(const Call *call) {
+    Graph *g = call->graph;
+    const Axes axes = normalised_axes(call);
+    const Shape tail = shape_from(&call->arg[1]);
+    Node *input = call->arg[0].tensor, *x = widened(g, input);
+    const Moments moments = moments_over(g, x, axes);
+    const Factors factors = {moments.mean, inverse_deviation(g, moments.variance, call->arg[4].real)};
+    Node *y = scale_and_shift(g, normalised(g, x, factors, axes_range(0, axes.axis[0])),
+                              parameter(call, 2, "the weight", tail),
+                              parameter(call, 3, "the bias", tail), axes);
+    Node *results[] = {ir_cast(g, y, input->dtype),
+                       keep_axes(g, saved(call, factors.mean), x->shape, axes),
+                       keep_axes(g, saved(call, factors.inverse_deviation), x->shape, axes)};
+    return tensors_value(g, results, COUNT_OF(results));
+}
+
+static Value lower_rms_norm(const Call *call) {
+    Graph *g = call->graph;
+    const Axes axes = normalised_axes(call);
+    Node *input = call->arg[0].tensor, *x = widened(g, input);
+    const double machine_epsilon = x->dtype == F64 ? 0x1p-52 : 0x1p-23;
+    const double epsilon = call->arg[3].kind == VALUE_NONE ? machine_epsilon : call->arg[3].real;
+    Node *energy = reduce_axes(g, REDUCE_SUM, square(g, x), axes);
+    Node *scale = inverse_deviation(g, over(g, energy, (double)axes_extent(axes, &x->shape)), epsilon);
+    Node *weight = parameter(call, 2, "the weight", shape_from(&call->arg[1]));
+    Node *y = scale_and_shift(g, mul(g, x, unreduce(g, scale, x->shape, axes)), weight, NULL, axes);
+    Node *results[] = {ir_cast(g, y, input->dtype), keep_axes(g, scale, x->shape, axes)};
+    return tensors_value(g, results, COUNT_OF(results));
+}
+
+static Value lower_group_norm(const Call *call) {
+    Graph *g = call->graph;
+    Node *x = with_channels(call);
+    const int64_t batch = x->shape.dim[0], channels = x->shape.dim[1], groups = call->arg[6].integer;
+    DEMAND(call->arg[3].integer == batch && call->arg[4].integer == channels &&
+               call->arg[5].integer == axes_extent(axes_range(2, x->shape.rank), &x->shape),
+           "N, C and HxW must be the input's sizes");
+    DEMAND(groups > 0 && groups <= channels && channels % groups == 0,
+           "the groups must divide the %lld channels", (long long)channels);
+    Shape grouped = SHAPE(batch, groups, channels / groups);
+    for (int axis = 2; axis < x->shape.rank; axis++)
+        shape_append(&grouped, x->shape.dim[axis]);
+    const Moments moments =
+        moments_over(g, ir_reshape(g, widened(g, x), grouped), axes_range(2, grouped.rank));
+    Node *scale = inverse_deviation(g, moments.variance, call->arg[7].real);
+
+    Node *weight = parameter(call, 1, "the weight", SHAPE(channels));
+    Node *bias = parameter(call, 2, "the bias", SHAPE(channels));
+    const Factors factors = {repeat_each(g, moments.mean, 1, channels / groups),
+                             repeat_each(g, scale, 1, channels / groups),
+                             weight ? ir_broadcast(g, weight, SHAPE(batch, channels)) : NULL,
+                             bias ? ir_broadcast(g, bias, SHAPE(batch, channels)) : NULL};
+    Node *results[] = {normalised(g, x, factors, AXES(0, 1)), ir_cast(g, moments.mean, x->dtype),
+                       ir_cast(g, scale, x->dtype)};
+    return tensors_value(g, results, COUNT_OF(results));
+}
+
+#define AFFINE "Tensor input, Tensor? weight, Tensor? bias, "
+#define RUNNING "Tensor running_mean, Tensor running_var, "
+#define MOMENTUM "Number momentum, Number eps", lower_batch_norm
+
+const Operator norm_operators[] = {
+    {"_native_batch_norm_legit_functional", AFFINE RUNNING "bool training, " MOMENTUM,
+     TRACKS | CAN_TRAIN},
+    {"_native_batch_norm_legit_no_training", AFFINE RUNNING MOMENTUM, TRACKS},
+    {"_native_batch_norm_legit", AFFINE "bool training, " MOMENTUM, CAN_TRAIN},
+    {"native_layer_norm",
+     "Tensor input, int[] normalized_shape, Tensor? weight, Tensor? bias, Number eps",
+     lower_layer_norm},
+    {"_fused_rms_norm", "Tensor input, int[] normalized_shape, Tensor? weight, Number? eps",
+     lower_rms_norm},
+    {"native_group_norm", AFFINE "int N, int C, int HxW, int group, Number eps", lower_group_norm},
+    {0},
+};

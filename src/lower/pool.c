@@ -1,0 +1,200 @@
+/* A pool is a reduce over one view with the axes [outer..., windows..., taps...]. In every row,
+ * `variant` is the number of spatial axes. */
+#include "lower/formula.h"
+#include "lower/window.h"
+
+#include <math.h>
+
+typedef struct Pool {
+    Graph *graph;
+    Node *x;
+    int spatial, outer;
+    Window window[MAX_SPATIAL];
+    /* By window along each axis: the first element that it covers, and the one past its last. */
+    Node *start[MAX_SPATIAL], *end[MAX_SPATIAL];
+    bool masked[MAX_SPATIAL]; /* Whether some taps lie in the input but outside those bounds. */
+    Shape result;
+} Pool;
+
+static Pool pool_of(const Call *call) {
+    Node *x = call->arg[0].tensor;
+    const int spatial = call->row->variant, outer = x->shape.rank - spatial;
+    if (!dtype_is_float(x->dtype))
+        fail(BALUN_UNSUPPORTED, "only floating-point tensors are pooled");
+    DEMAND(outer == 1 || outer == 2, "the input must have %d or %d axes", spatial + 1, spatial + 2);
+    DEMAND(axes_extent(axes_range(outer, x->shape.rank), &x->shape), "a pooled axis is empty");
+    return (Pool){call->graph, widened(call->graph, x), spatial, outer, .result = x->shape};
+}
+
+static int64_t extent_of(const Pool *pool, int axis) {
+    return pool->x->shape.dim[pool->outer + axis];
+}
+
+/* For the rows that start (self, kernel_size, stride, padding). */
+static Pool sliding_pool(const Call *call, const Value *dilation, bool overhang) {
+    Graph *g = call->graph;
+    Pool pool = pool_of(call);
+    const Value *stride = call->arg[2].count ? &call->arg[2] : &call->arg[1];
+    for (int i = 0; i < pool.spatial; i++) {
+        Window *window = &pool.window[i];
+        window->taps = window_argument(&call->arg[1], "kernel size", i, pool.spatial, 1);
+        window->stride = window_argument(stride, "stride", i, pool.spatial, 1);
+        window->padding = window_argument(&call->arg[3], "padding", i, pool.spatial, 0);
+        window->dilation = dilation ? window_argument(dilation, "dilation", i, pool.spatial, 1) : 1;
+        DEMAND(window->padding <= window->taps / 2, "the padding can be at most half the kernel size");
+        window->count = window_count(window, extent_of(&pool, i), overhang);
+        pool.result.dim[pool.outer + i] = window->count;
+        Node *steps = times(g, ir_iota(g, window->count), (double)window->stride);
+        pool.start[i] = plus(g, steps, (double)-window->padding);
+        pool.end[i] = plus(g, pool.start[i], (double)window_span(window));
+    }
+    return pool;
+}
+
+/* Window i covers floor(i * extent / count) up to ceil((i + 1) * extent / count). Where that is
+ * not affine, it is masked out of a wider window that is: 7 into 3 has the windows 0..3, 2..5 and
+ * 4..7, at a stride of 2. */
+static Pool adaptive_pool(const Call *call) {
+    Graph *g = call->graph;
+    Pool pool = pool_of(call);
+    for (int i = 0; i < pool.spatial; i++) {
+        const int64_t extent = extent_of(&pool, i);
+        const int64_t count = window_argument(&call->arg[1], "output size", i, pool.spatial, 1);
+        pool.window[i] = (Window){count, extent / count + extent % count, extent / count, 0, 1};
+        pool.masked[i] = extent % count != 0;
+        pool.result.dim[pool.outer + i] = count;
+        Node *scaled_start = times(g, ir_iota(g, count), (double)extent);
+        pool.start[i] = over(g, scaled_start, (double)count);
+        pool.end[i] = over(g, plus(g, scaled_start, (double)(extent + count - 1)), (double)count);
+    }
+    return pool;
+}
+
+static Node *windows_of(const Pool *pool, double fill) {
+    Graph *g = pool->graph;
+    Shape shape = pool->result;
+    check_shape(&shape);
+    Affine index[MAX_RANK];
+    identity_index(index, pool->outer);
+    for (int i = 0; i < pool->spatial; i++) {
+        index[pool->outer + i] = window_index(&pool->window[i], pool->outer + i, shape.rank);
+        shape_append(&shape, pool->window[i].taps);
+    }
+    Node *windows = ir_padded_view(g, pool->x, shape, index, (Scalar){.real = fill});
+    for (int i = 0; i < pool->spatial; i++) {
+        if (!pool->masked[i])
+            continue;
+        const Axes placed = AXES(pool->outer + i);
+        Node *element = ir_view(g, ir_iota(g, extent_of(pool, i)), shape, &index[pool->outer + i]);
+        Node *inside = both(g, at_most(g, ir_spread(g, pool->start[i], shape, placed), element),
+                            less(g, element, ir_spread(g, pool->end[i], shape, placed)));
+        windows = where(g, inside, windows, like(g, windows, fill));
+    }
+    return windows;
+}
+
+/* How many elements each window covers; a constant unless that differs among them. */
+static Node *divisor_of(const Pool *pool, bool counts_padding) {
+    Graph *g = pool->graph;
+    Shape plane = {0};
+    for (int i = 0; i < pool->spatial; i++)
+        shape_append(&plane, pool->window[i].count);
+    double uniform = 1;
+    Node *varying = NULL;
+    for (int i = 0; i < pool->spatial; i++) {
+        const Window *window = &pool->window[i];
+        const int64_t margin = counts_padding ? window->padding : 0, limit = extent_of(pool, i) + margin;
+        const int64_t reach = (window->count - 1) * window->stride - window->padding + window->taps;
+        if (!pool->masked[i] && margin == window->padding && reach <= limit) {
+            uniform *= (double)window->taps;
+            continue;
+        }
+        Node *covered = sub(g, minimum(g, pool->end[i], like(g, pool->end[i], (double)limit)),
+                            maximum(g, pool->start[i], like(g, pool->start[i], (double)-margin)));
+        covered = ir_spread(g, ir_cast(g, covered, pool->x->dtype), plane, AXES(i));
+        varying = varying ? mul(g, varying, covered) : covered;
+    }
+    Node *divisor = varying ? times(g, varying, uniform) : ir_full(g, pool->x->dtype, plane, uniform);
+    return ir_broadcast(g, divisor, pool->result);
+}
+
+static Value averaged(const Call *call, const Pool *pool, Node *divisor) {
+    Graph *g = call->graph;
+    Node *sum = ir_reduce(g, REDUCE_SUM, windows_of(pool, 0), pool->spatial);
+    return tensor_value(ir_cast(g, divide(g, sum, divisor), call->arg[0].tensor->dtype));
+}
+
+static Value lower_average_pool(const Call *call) {
+    const Pool pool = sliding_pool(call, NULL, call->arg[4].integer);
+    const Value *override = &call->arg[6];
+    if (override->kind == VALUE_NONE)
+        return averaged(call, &pool, divisor_of(&pool, call->arg[5].integer));
+    DEMAND(override->integer != 0, "the divisor cannot be 0");
+    return averaged(call, &pool, operand_as(call->graph, override, pool.x->dtype, pool.result));
+}
+
+static Value lower_adaptive_average_pool(const Call *call) {
+    const Pool pool = adaptive_pool(call);
+    return averaged(call, &pool, divisor_of(&pool, false));
+}
+
+/* Where each window's maximum lies in its row-major plane of the input. */
+static Node *maximum_position(const Pool *pool, Node *windows) {
+    Graph *g = pool->graph;
+    Node *tap = ir_result(g, ir_reduce(g, REDUCE_ARGMAX, windows, pool->spatial), 1);
+    Node *position = like(g, tap, 0);
+    double place = 1;
+    for (int i = pool->spatial - 1; i >= 0; i--) {
+        const Window *window = &pool->window[i];
+        Node *own_tap = ir_binary(g, OP_REM, tap, like(g, tap, (double)window->taps));
+        Node *origin = times(g, positions(g, pool->result, pool->outer + i), (double)window->stride);
+        Node *element = plus(g, add(g, origin, times(g, own_tap, (double)window->dilation)),
+                             (double)-window->padding);
+        /* A window of -inf ties with its padding, and then the first real element is meant. */
+        Node *start = ir_spread(g, pool->start[i], pool->result, AXES(pool->outer + i));
+        Node *shifted = plus(g, start, (double)round_up(window->padding, window->dilation));
+        Node *wrapped = ir_binary(g, OP_REM, shifted, like(g, start, (double)window->dilation));
+        element = maximum(g, element, maximum(g, start, wrapped));
+        position = add(g, position, times(g, element, place));
+        place *= (double)extent_of(pool, i);
+        tap = over(g, tap, (double)window->taps);
+    }
+    return position;
+}
+
+static Value maxima(const Call *call, const Pool *pool) {
+    Graph *g = call->graph;
+    Node *windows = windows_of(pool, -INFINITY);
+    Node *peak = ir_reduce(g, REDUCE_MAX, windows, pool->spatial);
+    Node *results[] = {ir_cast(g, peak, call->arg[0].tensor->dtype), maximum_position(pool, windows)};
+    return tensors_value(g, results, COUNT_OF(results));
+}
+
+static Value lower_max_pool(const Call *call) {
+    const Pool pool = sliding_pool(call, &call->arg[4], call->arg[5].integer);
+    return maxima(call, &pool);
+}
+
+static Value lower_adaptive_max_pool(const Call *call) {
+    const Pool pool = adaptive_pool(call);
+    return maxima(call, &pool);
+}
+
+#define SLIDING "Tensor self, int[] kernel_size, int[] stride=[], int[] padding=0, "
+#define AVERAGE                                                                                    \
+    SLIDING "bool ceil_mode=false, bool count_include_pad=true, int? divisor_override=none",       \
+        lower_average_pool
+#define MAXIMUM SLIDING "int[] dilation=1, bool ceil_mode=false", lower_max_pool
+#define ADAPTIVE "Tensor self, int[] output_size"
+
+const Operator pool_operators[] = {
+    {"avg_pool2d", AVERAGE, 2},
+    {"avg_pool3d", AVERAGE, 3},
+    {"max_pool2d_with_indices", MAXIMUM, 2},
+    {"max_pool3d_with_indices", MAXIMUM, 3},
+    {"_adaptive_avg_pool2d", ADAPTIVE, lower_adaptive_average_pool, 2},
+    {"_adaptive_avg_pool3d", ADAPTIVE, lower_adaptive_average_pool, 3},
+    {"adaptive_max_pool2d", ADAPTIVE, lower_adaptive_max_pool, 2},
+    {"adaptive_max_pool3d", ADAPTIVE, lower_adaptive_max_pool, 3},
+    {0},
+};
