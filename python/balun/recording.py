@@ -1,5 +1,6 @@
 """What Balun compiled and ran inside a ``with balun.record()`` block."""
 
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -60,3 +61,25 @@ def record(*, sources: bool = False, timing: bool = False) -> Iterator[Recording
         yield recording
     finally:
         active[:] = [other for other in active if other is not recording]
+
+
+def unseen_by(token: object) -> list[Recording]:
+    """The active recordings that have not met ``token`` before."""
+    fresh = [recording for recording in active if token not in recording.seen]
+    for recording in fresh:
+        recording.seen.add(token)
+    return fresh
+
+
+def note_fallbacks(token: object, fallbacks: list[Fallback]) -> None:
+    for recording in unseen_by(token):
+        recording.fallbacks += fallbacks
+
+
+@contextmanager
+def compiling() -> Iterator[None]:
+    """Count the block's time as Balun's share of a compile."""
+    start = time.perf_counter()
+    yield
+    for recording in active:
+        recording.compile_seconds += time.perf_counter() - start

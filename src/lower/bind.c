@@ -78,8 +78,7 @@ static bool fits(Arena *arena, Value *value, const Parameter *parameter) {
 static bool bind_row(Call *call, const Operator *row, const Value *arguments, int count) {
     Parameter parameter = {0};
     int used = 0;
-    call->row = row;
-    call->count = 0;
+    *call = (Call){call->graph, call->options, row};
     for (const char *at = row->parameters; *at; call->count++) {
         const int position = call->count;
         REQUIRE(position < MAX_PARAMETERS);

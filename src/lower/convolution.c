@@ -82,7 +82,7 @@ static Convolution phase_of(Convolution conv, int axis, int64_t phase) {
 
 /* Interleaves the phases of each spatial axis from `axis` on. */
 static Node *by_phases(const Convolution *conv, int axis) {
-    if (axis == conv->spatial)
+    if (axis == min_of(conv->spatial, MAX_SPATIAL))
         return contracted(conv);
     Graph *g = conv->graph;
     const Window *whole = &conv->window[axis];

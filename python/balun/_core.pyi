@@ -1,0 +1,47 @@
+"""The C extension, built from python/extension."""
+
+from collections.abc import Callable
+from typing import Any
+
+class Error(RuntimeError): ...
+class Invalid(Error): ...
+class Unsupported(Error): ...
+
+def infer(text: str, device: str, sizes: dict[str, int], /) -> list[tuple[str, tuple[int, ...]]]:
+    """Check a program, and return each output's element type and shape."""
+
+def compile(
+    text: str,
+    device: str,
+    sizes: dict[str, int],
+    inputs: list[tuple[tuple[int, ...], int]],
+    outputs: list[tuple[tuple[int, ...], int]],
+    *,
+    device_index: int = 0,
+    tf32_matmul: bool = False,
+    tf32_convolution: bool = False,
+    sources: bool = False,
+) -> tuple[object, int, str]:
+    """Compile for (strides, alignment) pairs: the executable, workspace bytes and JSON report."""
+
+def use_tensor_type(tensor_type: type, /) -> None:
+    """Name the class whose DLPack interface the functions below use."""
+
+def dispatcher(
+    cache: dict[bytes, Any],
+    prepare: Callable[[bytes, int, tuple[Any, ...]], Any],
+    switches: Callable[[], int] | None,
+    recordings: list[Any],
+    /,
+) -> Callable[..., Any]:
+    """A function that runs the cached specialisation for its arguments and the switches.
+
+    It asks ``prepare`` for one on a miss, and whenever there are recordings.
+    """
+
+def run_kernel(specialisation: Any, kernel: int, read: list[Any], written: list[Any], /) -> None: ...
+def conflict(values: tuple[Any, ...], roles: str, /) -> bool:
+    """Whether a tensor with the role "w" overlaps one with "w" or "r". "-" skips a value."""
+
+def advise_huge_pages(address: int, size: int, /) -> None: ...
+def advise_reclaimable(address: int, size: int, /) -> None: ...

@@ -1,0 +1,64 @@
+"""The ``torch.compile`` backend: from Dynamo's graph to ATen graphs, and those to segments."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import fx
+from torch._decomp import get_decompositions
+from torch._dynamo.backends.common import aot_autograd
+from torch._guards import TracingContext
+
+from balun import _core
+from balun.options import Options
+from balun.partition import compile_graph
+from balun.recording import Fallback, note_fallbacks
+
+# Every other operator is kept whole, for the C library to lower or decline.
+DECOMPOSITIONS = get_decompositions([torch.ops.aten.cudnn_batch_norm])
+
+
+def backend(
+    module: fx.GraphModule,
+    examples: list[Any],
+    mode: str | None = None,
+    options: dict[str, Any] | None = None,
+) -> Callable[..., Any]:
+    chosen = Options.parse(mode, options or {})
+    compiled: Callable[..., Any] = aot_autograd(
+        fw_compiler=partial(compile_graph, chosen),
+        decompositions=DECOMPOSITIONS,
+        keep_inference_input_mutations=True,
+    )(module, examples)
+    roles = input_roles(examples)
+    if "w" not in roles:
+        return compiled
+    overlap = Fallback("graph", "it writes to an input that overlaps another")
+
+    def guarded(*arguments: Any) -> Any:
+        # Dynamo reuses a graph traced on separate inputs for overlapping ones. Its own graph still
+        # has the in-place operators, so it gives eager's answer.
+        if _core.conflict(arguments, roles):
+            chosen.allow(overlap)
+            note_fallbacks(guarded, [overlap])
+            return module(*arguments)
+        return compiled(*arguments)
+
+    return guarded
+
+
+def input_roles(examples: list[Any]) -> str:
+    """For each input: "w" if the graph may write to it, "r" if it only reads, "-" if no memory."""
+    metadata = TracingContext.get().fw_metadata
+    assert metadata is not None
+    written = [info.mutates_data for info in metadata.input_info]
+    plain = [
+        type(x) in (torch.Tensor, torch.nn.Parameter) and x.layout == torch.strided and not x.is_meta
+        for x in examples
+    ]
+    storages = {x.untyped_storage() for x, real in zip(examples, plain, strict=True) if real}
+    if len(written) != len(examples) or len(storages) < sum(plain):
+        # aot_autograd may have merged inputs that share memory, and so renumbered them.
+        written = [any(written)] * len(examples)
+    return "".join("rw"[w] if real else "-" for w, real in zip(written, plain, strict=True))

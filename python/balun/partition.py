@@ -1,0 +1,137 @@
+"""Cuts an ATen graph into segments for Balun, joined by a graph that PyTorch runs.
+
+Runs of supported nodes become segments, in graph order. Views and size arithmetic belong to no
+run: they float, and are repeated wherever they are used. So a segment only ever returns tensors
+that own their memory, and PyTorch's own views of those give exactly eager's aliasing.
+"""
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import fx
+from torch._ops import OpOverload
+
+from balun import _core
+from balun.options import Options
+from balun.recording import Fallback, active, compiling, note_fallbacks
+from balun.segment import Segment, dense_strides
+from balun.translate import Prober, traced_size
+
+
+def is_view(node: fx.Node) -> bool:
+    if node.target is operator.getitem:
+        return is_view(node.all_input_nodes[0])
+    return isinstance(node.target, OpOverload) and node.target.is_view
+
+
+def base_of(node: fx.Node) -> fx.Node:
+    while is_view(node):
+        node = node.all_input_nodes[0]
+    return node
+
+
+def replaces_its_base(view: fx.Node) -> bool:
+    """Whether a view is the only use of a tensor and covers it, so that it can own the memory."""
+    base, value = view.all_input_nodes[0], view.meta["val"]
+    if len(base.users) > 1 or not isinstance(value, torch.Tensor):
+        return False
+    shape = [traced_size(size) for size in value.shape]
+    whole = math.prod(shape) == math.prod(map(traced_size, base.meta["val"].shape))
+    return whole and dense_strides(shape, value) == tuple(map(traced_size, value.stride()))
+
+
+class Partition:
+    def __init__(self, options: Options, graph: fx.Graph) -> None:
+        self.options = options
+        self.steps: list[Segment | fx.Node] = []
+        self.owner: dict[fx.Node, Segment] = {}
+        self.floating: set[fx.Node] = set()
+        self.fallbacks: list[Fallback] = []
+        self.outer = fx.Graph()
+        self.placed: dict[fx.Node | Segment, fx.Node] = {}
+        self.prober = Prober()
+        for node in graph.nodes:
+            self.assign(node)
+        for step in self.steps:
+            self.place(step)
+
+    def assign(self, node: fx.Node) -> None:
+        if node.op != "call_function":
+            self.steps.append(node)
+        elif node.target is operator.getitem:
+            source = node.all_input_nodes[0]
+            if source in self.owner:
+                self.join(node, self.owner[source])
+            elif source in self.floating:
+                self.floating.add(node)
+        else:
+            self.assign_call(node)
+
+    def assign_call(self, node: fx.Node) -> None:
+        is_number = isinstance(node.meta.get("val"), (int, float, *torch.types.py_sym_types))
+        try:
+            device = self.prober.device_for(node)
+        except _core.Unsupported as error:
+            if not is_number or isinstance(node.target, OpOverload):
+                self.fallbacks.append(self.options.allow(Fallback(str(node.target), str(error))))
+            self.steps.append(node)
+            return
+        last = self.steps[-1] if self.steps else None
+        running = last if isinstance(last, Segment) and last.device == device else None
+        if is_number:
+            self.floating.add(node)
+        elif not is_view(node):
+            if running is None:
+                self.steps.append(running := Segment(self.options, device))
+            self.join(node, running)
+        elif running and self.owner.get(node.all_input_nodes[0]) is running and replaces_its_base(node):
+            self.join(node, running)
+        else:
+            self.floating.add(node)
+
+    def join(self, node: fx.Node, segment: Segment) -> None:
+        self.owner[node] = segment
+        segment.nodes.append(node)
+
+    def place(self, step: Segment | fx.Node) -> fx.Node:
+        """The node of the outer graph that stands for a segment or a node, added on first use."""
+        if step not in self.placed:
+            if isinstance(step, Segment):
+                self.placed[step] = self.call(step)
+            elif step in self.owner:
+                segment = self.owner[step]
+                item = (self.placed[segment], len(segment.outputs))
+                segment.outputs.append(step)
+                with self.outer.inserting_after(item[0]):
+                    self.placed[step] = self.outer.call_function(operator.getitem, item)
+            else:
+                self.placed[step] = self.outer.node_copy(step, self.place)
+        return self.placed[step]
+
+    def call(self, segment: Segment) -> fx.Node:
+        segment.gather(self.floating)
+        arguments = []
+        for node in segment.inputs:
+            argument = self.place(node)
+            if is_view(node) and base_of(node) in segment.updated:  # It must keep the old contents.
+                argument = self.outer.call_function(torch.clone, (argument,))
+            arguments.append(argument)
+        return self.outer.call_function(segment.dispatch, tuple(arguments))
+
+
+def compile_graph(options: Options, module: fx.GraphModule, _: Any) -> Callable[[list[Any]], Any]:
+    with compiling():
+        partition = Partition(options, module.graph)
+        forward = fx.GraphModule(module, partition.outer).forward
+    fallbacks = partition.fallbacks
+
+    def run(arguments: list[Any]) -> Any:
+        if active:
+            note_fallbacks(run, fallbacks)
+        return forward(*arguments)
+
+    run._boxed_call = True  # type: ignore[attr-defined]
+    return run

@@ -1,0 +1,159 @@
+"""FX nodes as lines of a Balun program, and the question whether the C library takes one."""
+
+import json
+import operator
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+from torch._ops import OpOverload
+
+from balun import _core
+
+DTYPES = {
+    torch.bool: "bool",
+    torch.uint8: "u8",
+    torch.int8: "i8",
+    torch.int16: "i16",
+    torch.int32: "i32",
+    torch.int64: "i64",
+    torch.float16: "f16",
+    torch.bfloat16: "bf16",
+    torch.float32: "f32",
+    torch.float64: "f64",
+}
+FORMS: dict[Any, str] = {
+    operator.getitem: "{}.{}",
+    operator.add: "{} + {}",
+    operator.sub: "{} - {}",
+    operator.mul: "{} * {}",
+    operator.floordiv: "{} / {}",
+    operator.mod: "{} % {}",
+    operator.neg: "0 - {}",
+    torch.sym_max: "sym_max({}, {})",
+    torch.sym_min: "sym_min({}, {})",
+    torch.ops.prims.convert_element_type.default: "convert_element_type({}, {})",
+}
+# Where and how a result is stored, which the adapter reads from the traced result.
+PLACEMENT = {"device", "layout", "memory_format", "non_blocking", "pin_memory"}
+UPDATE = torch.ops.aten.copy_.default
+
+
+class TensorType(NamedTuple):
+    """A traced tensor, at the sizes of the call that was traced."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    device: torch.device
+
+
+def traced_size(size: Any) -> int:
+    if isinstance(size, int):
+        return size
+    if not isinstance(size, torch.SymInt):
+        raise _core.Unsupported(f"it has an operand or result of type {type(size).__name__}")
+    if size.node.hint is None:
+        raise _core.Unsupported("a size depends on the data")
+    return int(size.node.hint)
+
+
+def traced_type(value: Any) -> TensorType | int:
+    if not isinstance(value, torch.Tensor):
+        return traced_size(value)
+    if value.layout != torch.strided or value.is_nested or value.is_neg():
+        raise _core.Unsupported("a tensor is sparse, nested or lazily negated")
+    return TensorType(literal_dtype(value.dtype), tuple(map(traced_size, value.shape)), value.device)
+
+
+def literal_dtype(dtype: torch.dtype) -> str:
+    if dtype not in DTYPES:
+        raise _core.Unsupported(f"Balun has no element type {dtype}")
+    return DTYPES[dtype]
+
+
+def literal(value: Any, refer: Callable[[fx.Node], str]) -> str:
+    if isinstance(value, fx.Node):
+        return refer(value)
+    if value is None or isinstance(value, int | float):
+        return str(value).lower()
+    if isinstance(value, list | tuple):
+        return f"[{', '.join([literal(item, refer) for item in value])}]"
+    if isinstance(value, str | torch.dtype):
+        return json.dumps(value if isinstance(value, str) else literal_dtype(value))
+    raise _core.Unsupported(f"it has an argument of type {type(value).__name__}")
+
+
+def statement(node: fx.Node, name: str, refer: Callable[[fx.Node], str]) -> str:
+    """The line that defines ``name`` as ``node``. ``refer`` spells the nodes that it uses."""
+    target = node.target
+    if target not in FORMS and not (isinstance(target, OpOverload) and target.namespace == "aten"):
+        raise _core.Unsupported("it is not an ATen operator")
+    arguments = [literal(argument, refer) for argument in node.args]
+    if target is UPDATE:
+        return f"update {arguments[0]} = {arguments[1]}"
+    if target in FORMS:
+        return f"{name} = {FORMS[target].format(*arguments)}"
+    for keyword, value in node.kwargs.items():
+        if keyword not in PLACEMENT:
+            arguments.append(f"{keyword}={literal(value, refer)}")
+    return f"{name} = {target.__name__.partition('.')[0]}({', '.join(arguments)})"  # type: ignore[union-attr]
+
+
+@lru_cache(maxsize=4096)
+def inferred(text: str, device: str) -> list[tuple[str, tuple[int, ...]]]:
+    return _core.infer(text, device, {})
+
+
+class Prober:
+    """Asks the C library to lower nodes one by one, and compares its types with PyTorch's."""
+
+    def __init__(self) -> None:
+        self.types: dict[fx.Node, TensorType | int] = {}
+
+    def type_of(self, node: fx.Node) -> TensorType | int:
+        if node not in self.types:
+            self.types[node] = traced_type(node.meta.get("val"))
+        return self.types[node]
+
+    def device_for(self, node: fx.Node) -> torch.device:
+        """Where Balun would run the node. Raises Unsupported with the reason if it would not."""
+        lines = ["balun 1"]
+        names: dict[fx.Node, str] = {}
+
+        def refer(operand: fx.Node) -> str:
+            traced = self.type_of(operand)
+            if isinstance(traced, int):
+                return str(traced)
+            if operand not in names:
+                names[operand] = f"x{len(names)}"
+                lines.append(f"input {names[operand]}: {traced.dtype}{list(traced.shape)}")
+            return names[operand]
+
+        lines.append(statement(node, "y", refer))
+        results = {"y": node}
+        if node.target is UPDATE:
+            results = {}
+            if node.users or node.all_input_nodes[0].op != "placeholder":
+                raise _core.Unsupported("it is not the final write to an input")
+        elif isinstance(node.meta.get("val"), list | tuple):
+            if any(user.target is not operator.getitem for user in node.users):
+                raise _core.Unsupported("its results are used as a whole")
+            results = {f"y.{user.args[1]}": user for user in node.users}
+        types = {name: self.type_of(result) for name, result in results.items()}
+        tensors = {name: t for name, t in types.items() if isinstance(t, TensorType)}
+        lines += [f"output {name}" for name in tensors]
+
+        devices = {t.device for t in tensors.values()} | {self.types[x].device for x in names}  # type: ignore[union-attr]
+        device = devices.pop() if devices else torch.device("cpu")
+        if devices or device.type not in ("cpu", "cuda") or node.kwargs.get("pin_memory"):
+            raise _core.Unsupported("its tensors are not all on the CPU or all on one CUDA device")
+        try:
+            found = inferred("\n".join(lines), device.type)
+        except (_core.Invalid, _core.Unsupported) as error:
+            raise _core.Unsupported(str(error).partition(": ")[2]) from None
+        expected = [t[:2] for t in tensors.values()]
+        if found != expected:
+            raise _core.Unsupported(f"Balun would give {found} where PyTorch gives {expected}")
+        return device

@@ -1,0 +1,24 @@
+/* balun._core: the C library, as the PyTorch adapter needs it. _core.pyi describes its functions.
+ * It links only Python's limited API, and reaches tensors through DLPack. */
+#ifndef BALUN_EXTENSION_H
+#define BALUN_EXTENSION_H
+
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+#include "balun.h"
+
+#define EXECUTABLE_CAPSULE "balun_executable"
+
+/* Raises the library's latest failure, and returns null. */
+PyObject *raise_failure(balun_status status);
+
+PyObject *core_infer(PyObject *module, PyObject *arguments);
+PyObject *core_compile(PyObject *module, PyObject *arguments, PyObject *keywords);
+
+PyObject *core_use_tensor_type(PyObject *module, PyObject *type);
+PyObject *core_dispatcher(PyObject *module, PyObject *arguments);
+PyObject *core_run_kernel(PyObject *module, PyObject *arguments);
+PyObject *core_conflict(PyObject *module, PyObject *arguments);
+
+#endif
