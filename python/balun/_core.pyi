@@ -39,7 +39,9 @@ def dispatcher(
     It asks ``prepare`` for one on a miss, and whenever there are recordings.
     """
 
-def run_kernel(specialisation: Any, kernel: int, read: list[Any], written: list[Any], /) -> None: ...
+def run_kernel(
+    specialisation: Any, kernel: int, read: list[Any], written: list[Any], /
+) -> None: ...
 def conflict(values: tuple[Any, ...], roles: str, /) -> bool:
     """Whether a tensor with the role "w" overlaps one with "w" or "r". "-" skips a value."""
 

@@ -54,7 +54,9 @@ def input_roles(examples: list[Any]) -> str:
     assert metadata is not None
     written = [info.mutates_data for info in metadata.input_info]
     plain = [
-        type(x) in (torch.Tensor, torch.nn.Parameter) and x.layout == torch.strided and not x.is_meta
+        type(x) in (torch.Tensor, torch.nn.Parameter)
+        and x.layout == torch.strided
+        and not x.is_meta
         for x in examples
     ]
     storages = {x.untyped_storage() for x, real in zip(examples, plain, strict=True) if real}

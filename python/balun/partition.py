@@ -87,7 +87,11 @@ class Partition:
             if running is None:
                 self.steps.append(running := Segment(self.options, device))
             self.join(node, running)
-        elif running and self.owner.get(node.all_input_nodes[0]) is running and replaces_its_base(node):
+        elif (
+            running
+            and self.owner.get(node.all_input_nodes[0]) is running
+            and replaces_its_base(node)
+        ):
             self.join(node, running)
         else:
             self.floating.add(node)

@@ -84,7 +84,9 @@ class Pool:
         with self.lock:
             for block in self.blocks[:]:
                 block.idle_sweeps = block.idle_sweeps + 1 if block.is_idle() else 0
-                if block.idle_sweeps == FREED_AFTER or (block.idle_sweeps and not block.is_intact()):
+                if block.idle_sweeps == FREED_AFTER or (
+                    block.idle_sweeps and not block.is_intact()
+                ):
                     self.blocks.remove(block)
                     self.limit = sum(kept.size for kept in self.blocks)
                 elif block.idle_sweeps == RECLAIMABLE_AFTER:

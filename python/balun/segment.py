@@ -31,7 +31,10 @@ def cuda_switches() -> int:
 
 def dense_strides(shape: Sequence[int], traced: torch.Tensor) -> tuple[int, ...]:
     """Strides without gaps for ``shape``, with its axes in the order of the traced tensor's."""
-    order = [(traced_size(stride), size != 1) for stride, size in zip(traced.stride(), shape, strict=True)]
+    order = [
+        (traced_size(stride), size != 1)
+        for stride, size in zip(traced.stride(), shape, strict=True)
+    ]
     strides, step = [0] * len(shape), 1
     for axis in sorted(reversed(range(len(shape))), key=order.__getitem__):
         strides[axis] = step
@@ -97,7 +100,10 @@ class Segment:
             if not isinstance(traced, torch.Tensor):
                 lines.append(f"size {node}")
                 continue
-            sizes = [size if isinstance(size, int) else f"{node}_size{axis}" for axis, size in enumerate(traced.shape)]
+            sizes = [
+                size if isinstance(size, int) else f"{node}_size{axis}"
+                for axis, size in enumerate(traced.shape)
+            ]
             lines += [f"size {size}" for size in sizes if isinstance(size, str)]
             lines.append(f"input {node}: {DTYPES[traced.dtype]}[{', '.join(map(str, sizes))}]")
         lines += [statement(node, node.name, str) for node in self.nodes]
@@ -112,7 +118,11 @@ class Segment:
                 sizes[node.name] = given
                 continue
             # An operator that ran in PyTorch may not have given what its tracing promised.
-            matches = (given.dtype, given.device, given.ndim) == (traced.dtype, self.device, traced.ndim)
+            matches = (given.dtype, given.device, given.ndim) == (
+                traced.dtype,
+                self.device,
+                traced.ndim,
+            )
             for axis, (size, actual) in enumerate(zip(traced.shape, given.shape, strict=False)):
                 if isinstance(size, int):
                     matches &= size == actual
@@ -147,7 +157,9 @@ class Segment:
         written = list(zip(shapes, strides, [value.dtype for value in traced], strict=True))
         written += [((workspace,), (1,), torch.uint8)] * bool(workspace)
         allocators = tuple(allocator(*buffer, self.device) for buffer in written)
-        return Specialisation(executable, allocators, self.device.index if on_cuda else -1, report, sources)
+        return Specialisation(
+            executable, allocators, self.device.index if on_cuda else -1, report, sources
+        )
 
     def in_pytorch(self) -> Callable[..., Any]:
         graph = fx.Graph()
@@ -184,10 +196,14 @@ class Segment:
 class KernelRunner:
     """Runs a specialisation's kernels one at a time, each on what those before it produce."""
 
-    def __init__(self, segment: Segment, compiled: Specialisation, arguments: tuple[Any, ...]) -> None:
+    def __init__(
+        self, segment: Segment, compiled: Specialisation, arguments: tuple[Any, ...]
+    ) -> None:
         self.compiled = compiled
         self.read = [
-            x.new_empty_strided(x.shape, x.stride()).copy_(x.detach()) if node in segment.updated else x
+            x.new_empty_strided(x.shape, x.stride()).copy_(x.detach())
+            if node in segment.updated
+            else x
             for node, x in zip(segment.inputs, arguments, strict=True)
             if isinstance(x, torch.Tensor)
         ]

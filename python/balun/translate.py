@@ -64,7 +64,9 @@ def traced_type(value: Any) -> TensorType | int:
         return traced_size(value)
     if value.layout != torch.strided or value.is_nested or value.is_neg():
         raise _core.Unsupported("a tensor is sparse, nested or lazily negated")
-    return TensorType(literal_dtype(value.dtype), tuple(map(traced_size, value.shape)), value.device)
+    return TensorType(
+        literal_dtype(value.dtype), tuple(map(traced_size, value.shape)), value.device
+    )
 
 
 def literal_dtype(dtype: torch.dtype) -> str:

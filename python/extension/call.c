@@ -19,12 +19,14 @@ static const DLPackExchange *exchange;
 
 PyObject *core_use_tensor_type(PyObject *Py_UNUSED(module), PyObject *type) {
     PyObject *capsule = PyObject_GetAttrString(type, "__dlpack_c_exchange_api__");
-    const DLPackExchange *table = capsule ? PyCapsule_GetPointer(capsule, "dlpack_exchange_api") : NULL;
+    const DLPackExchange *table =
+        capsule ? PyCapsule_GetPointer(capsule, "dlpack_exchange_api") : NULL;
     Py_XDECREF(capsule);
     if (!table)
         return NULL;
     if (!PyType_Check(type) || table->major_version != DLPACK_MAJOR_VERSION)
-        return PyErr_Format(PyExc_TypeError, "%R is no tensor type with DLPack 1's interface", type);
+        return PyErr_Format(PyExc_TypeError, "%R is no tensor type with DLPack 1's interface",
+                            type);
     exchange = table;
     tensor_type = (PyTypeObject *)Py_NewRef(type);
     Py_RETURN_NONE;
@@ -68,7 +70,8 @@ static int64_t *add_argument(PyObject *argument, int64_t *key, void **inputs, in
     if (!borrow(argument, &tensor))
         return NULL;
     inputs[(*input_count)++] = tensor.data;
-    const bool vectors = tensor.device_type == DLPACK_CUDA && (uintptr_t)tensor.data % CUDA_VECTOR_BYTES == 0;
+    const bool vectors =
+        tensor.device_type == DLPACK_CUDA && (uintptr_t)tensor.data % CUDA_VECTOR_BYTES == 0;
     *key++ = (int64_t)tensor.rank << 32 | tensor.type_code << 16 | tensor.bits << 8 | vectors;
     *key++ = (int64_t)tensor.device_type << 32 | (uint32_t)tensor.device_index;
     for (int axis = 0; axis < tensor.rank && axis < BALUN_MAX_RANK; axis++) {
@@ -88,7 +91,8 @@ static PyObject *key_of(PyObject *arguments, long switches, void **inputs, int *
     *end++ = switches;
     for (Py_ssize_t i = 0; end && i < count; i++)
         end = add_argument(PyTuple_GetItem(arguments, i), end, inputs, input_count);
-    PyObject *key = end ? PyBytes_FromStringAndSize((char *)words, (char *)end - (char *)words) : NULL;
+    PyObject *key =
+        end ? PyBytes_FromStringAndSize((char *)words, (char *)end - (char *)words) : NULL;
     leave_room(words, few);
     return key;
 }
@@ -110,7 +114,8 @@ static PyObject *specialisation_for(PyObject *state, PyObject *arguments, void *
     PyObject *found = Py_XNewRef(PyDict_GetItem(PyTuple_GetItem(state, CACHE), key));
     if (!found || PyList_Size(PyTuple_GetItem(state, RECORDINGS))) {
         Py_XDECREF(found);
-        found = PyObject_CallFunction(PyTuple_GetItem(state, PREPARE), "OlO", key, switches, arguments);
+        found =
+            PyObject_CallFunction(PyTuple_GetItem(state, PREPARE), "OlO", key, switches, arguments);
     }
     Py_DECREF(key);
     return found;
@@ -139,8 +144,8 @@ static bool read_addresses(PyObject *tensors, void **addresses) {
 
 /* Runs one kernel, or all if `kernel` is null. `written` is what the allocators made: the outputs,
  * then the workspace if there is one. */
-static bool launch(PyObject *specialisation, const int *kernel, void *const *inputs, int input_count,
-                   PyObject *written) {
+static bool launch(PyObject *specialisation, const int *kernel, void *const *inputs,
+                   int input_count, PyObject *written) {
     const balun_executable *executable =
         PyCapsule_GetPointer(PyTuple_GetItem(specialisation, EXECUTABLE), EXECUTABLE_CAPSULE);
     void *few[FEW_BUFFERS];
@@ -151,14 +156,15 @@ static bool launch(PyObject *specialisation, const int *kernel, void *const *inp
     balun_buffers buffers = {inputs, outputs, input_count, count,
                              .workspace_bytes = balun_describe(executable)->workspace_bytes};
     const int cuda_index = (int)PyLong_AsLong(PyTuple_GetItem(specialisation, CUDA_INDEX));
-    bool ready = read_addresses(written, outputs) &&
-                 (cuda_index < 0 || !exchange->current_stream(DLPACK_CUDA, cuda_index, &buffers.stream));
+    bool ready =
+        read_addresses(written, outputs) &&
+        (cuda_index < 0 || !exchange->current_stream(DLPACK_CUDA, cuda_index, &buffers.stream));
     if (ready) {
         if (buffers.workspace_bytes && count)
             buffers.workspace = outputs[--buffers.output_count];
         PyThreadState *thread = PyEval_SaveThread();
-        const balun_status status =
-            kernel ? balun_run_kernel(executable, *kernel, &buffers) : balun_run(executable, &buffers);
+        const balun_status status = kernel ? balun_run_kernel(executable, *kernel, &buffers)
+                                           : balun_run(executable, &buffers);
         PyEval_RestoreThread(thread);
         ready = !status || raise_failure(status);
     }
@@ -199,7 +205,8 @@ PyObject *core_dispatcher(PyObject *module, PyObject *arguments) {
                           &PyList_Type, &recordings))
         return NULL;
     PyObject *module_name = PyModule_GetNameObject(module);
-    PyObject *function = module_name ? PyCFunction_NewEx(&definition, arguments, module_name) : NULL;
+    PyObject *function =
+        module_name ? PyCFunction_NewEx(&definition, arguments, module_name) : NULL;
     Py_XDECREF(module_name);
     return function;
 }
@@ -221,7 +228,8 @@ PyObject *core_run_kernel(PyObject *Py_UNUSED(module), PyObject *arguments) {
 static Span span_of(const DLTensor *tensor, bool written) {
     int64_t elements = 1;
     for (int axis = 0; elements && axis < tensor->rank; axis++)
-        elements = tensor->sizes[axis] ? elements + (tensor->sizes[axis] - 1) * tensor->strides[axis] : 0;
+        elements =
+            tensor->sizes[axis] ? elements + (tensor->sizes[axis] - 1) * tensor->strides[axis] : 0;
     return (Span){(uintptr_t)tensor->data, (uintptr_t)elements * tensor->bits / 8, written};
 }
 

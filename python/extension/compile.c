@@ -115,8 +115,9 @@ static void free_executable(PyObject *capsule) {
 }
 
 PyObject *core_compile(PyObject *Py_UNUSED(module), PyObject *arguments, PyObject *keywords) {
-    static char *names[] = {"text",         "device",      "sizes",            "inputs",  "outputs",
-                            "device_index", "tf32_matmul", "tf32_convolution", "sources", NULL};
+    static char *names[] = {
+        "text",        "device",           "sizes",   "inputs", "outputs", "device_index",
+        "tf32_matmul", "tf32_convolution", "sources", NULL};
     Request request = {0};
     int tf32_matmul = 0, tf32_convolution = 0, sources = 0;
     if (!PyArg_ParseTupleAndKeywords(arguments, keywords, "ssO!O!O!|$ippp", names, &request.text,

@@ -20,7 +20,8 @@ static PyObject *advise(PyObject *arguments, int advice) {
     if (!PyArg_ParseTuple(arguments, "KK", &address, &bytes))
         return NULL;
     const uintptr_t page = (uintptr_t)sysconf(_SC_PAGESIZE);
-    const uintptr_t start = (address + page - 1) / page * page, end = (address + bytes) / page * page;
+    const uintptr_t start = (address + page - 1) / page * page,
+                    end = (address + bytes) / page * page;
     if (start < end)
         madvise((void *)start, end - start, advice); // NOLINT(performance-no-int-to-ptr)
     Py_RETURN_NONE;

@@ -10,6 +10,11 @@
 #include <string.h>
 #include <time.h>
 
+/* Until both back ends and the runtime are in the tree. */
+#pragma weak cpu_backend
+#pragma weak cuda_backend
+#pragma weak executable_create
+
 _Static_assert((int)BALUN_MAX_RANK == (int)MAX_RANK, "a balun_type holds any shape");
 
 typedef struct Compilation {
@@ -24,7 +29,8 @@ static Graph *lowered(const Compilation *compilation, Arena *arena) {
     const Program *program = program_of(compilation->handle);
     const balun_device device = compilation->options.device;
     if (device != BALUN_CPU && device != BALUN_CUDA && device != BALUN_REFERENCE)
-        fail(BALUN_INVALID, "the device %d is not BALUN_CPU, BALUN_CUDA or BALUN_REFERENCE", device);
+        fail(BALUN_INVALID, "the device %d is not BALUN_CPU, BALUN_CUDA or BALUN_REFERENCE",
+             device);
     Graph *graph = NEW(arena, Graph);
     graph->arena = arena;
     lower_program(program, &compilation->options, graph);
@@ -35,7 +41,8 @@ static balun_type type_of(const Node *node, const Layout *layout) {
     balun_type type = {dtype_name(node->dtype), node->shape.rank};
     memcpy(type.sizes, node->shape.dim, (size_t)type.rank * sizeof type.sizes[0]);
     if (node_elements(node))
-        type.bytes = (affine_range(&layout->strides, &node->shape).high + 1) * dtype_size(node->dtype);
+        type.bytes =
+            (affine_range(&layout->strides, &node->shape).high + 1) * dtype_size(node->dtype);
     return type;
 }
 
@@ -43,12 +50,14 @@ static void infer(void *context) {
     Compilation *compilation = context;
     const Graph *graph = lowered(compilation, &compilation->arena);
     for (int i = 0; compilation->inferred && i < graph->outputs.count; i++)
-        compilation->inferred[i] = type_of(graph->outputs.items[i].node, &graph->outputs.items[i].layout);
+        compilation->inferred[i] =
+            type_of(graph->outputs.items[i].node, &graph->outputs.items[i].layout);
 }
 
 balun_status balun_infer(const balun_program *program, const balun_options *options,
                          balun_type *outputs) {
-    Compilation compilation = {program, options ? *options : (balun_options){0}, .inferred = outputs};
+    Compilation compilation = {program, options ? *options : (balun_options){0},
+                               .inferred = outputs};
     const balun_status status = attempt(infer, &compilation);
     arena_release(&compilation.arena);
     return status;
@@ -74,8 +83,11 @@ static void describe_arguments(balun_executable *executable, const Graph *graph)
     executable->description = (balun_description){inputs, outputs, 0, types, types + inputs};
 }
 
-static void generate_code(balun_executable *executable, Graph *graph, const balun_options *options) {
+static void generate_code(balun_executable *executable, Graph *graph,
+                          const balun_options *options) {
     Arena *arena = &executable->arena;
+    if (!executable_create || (options->device == BALUN_CUDA ? !cuda_backend : !cpu_backend))
+        fail(BALUN_TOOLCHAIN, "this build has no back end for the device");
     Backend *backend = options->device == BALUN_CUDA ? cuda_backend(arena, options->device_index)
                                                      : cpu_backend(arena);
     rewrite_graph(graph);
@@ -84,7 +96,8 @@ static void generate_code(balun_executable *executable, Graph *graph, const balu
     executable->description.kernel_count = compiled->kernel_count;
     /* With room to align it. */
     if (compiled->workspace_bytes)
-        executable->description.workspace_bytes = (size_t)compiled->workspace_bytes + TEMPORARY_ALIGNMENT;
+        executable->description.workspace_bytes =
+            (size_t)compiled->workspace_bytes + TEMPORARY_ALIGNMENT;
 }
 
 static double seconds_now(void) {
@@ -118,7 +131,8 @@ static void compile(void *context) {
 
 balun_status balun_compile(const balun_program *program, const balun_options *options,
                            balun_executable **executable) {
-    Compilation compilation = {program, options ? *options : (balun_options){0}, .result = executable};
+    Compilation compilation = {program, options ? *options : (balun_options){0},
+                               .result = executable};
     const balun_status status = attempt(compile, &compilation);
     arena_release(&compilation.arena);
     if (status && executable) {

@@ -53,7 +53,8 @@ const char *report_json(Arena *arena, const Program *program, const balun_option
 
     Text json = {.arena = arena};
     add_field(&json, "{", "device", devices[options->device]);
-    text_add(&json, ", \"workspace_bytes\": %lld, \"binaries_compiled\": %d, \"binaries_cached\": %d",
+    text_add(&json,
+             ", \"workspace_bytes\": %lld, \"binaries_compiled\": %d, \"binaries_cached\": %d",
              (long long)compiled->workspace_bytes, compiled->binaries_compiled,
              compiled->binaries_cached);
     text_add(&json, ", \"compile_seconds\": ");

@@ -3,6 +3,8 @@
 #include "api/overlap.h"
 #include "ir/inspect.h"
 
+#pragma weak executable_run
+
 typedef struct Run {
     const balun_executable *executable;
     const balun_buffers *buffers;
@@ -54,17 +56,21 @@ static void execute(void *context) {
         fail(BALUN_INVALID, "the executable or its buffers are null");
     const int kernels = run->executable->description.kernel_count;
     if (run->kernel && (*run->kernel < 0 || *run->kernel >= kernels))
-        fail(BALUN_INVALID, "there is no kernel %d among the executable's %d", *run->kernel, kernels);
+        fail(BALUN_INVALID, "there is no kernel %d among the executable's %d", *run->kernel,
+             kernels);
     check_buffers(run);
 
     const balun_buffers *buffers = run->buffers;
     const Executable *compiled = run->executable->compiled;
     if (!compiled) {
-        graph_interpret(run->executable->reference, buffers->inputs, buffers->outputs);
+        Graph graph = *run->executable->reference;
+        graph.arena = &run->arena; /* The interpreter's scratch must be this call's own. */
+        graph_interpret(&graph, buffers->inputs, buffers->outputs);
         return;
     }
     const int first = run->kernel ? compiled->kernels[*run->kernel].first_step : 0;
-    const int count = run->kernel ? compiled->kernels[*run->kernel].step_count : compiled->step_count;
+    const int count =
+        run->kernel ? compiled->kernels[*run->kernel].step_count : compiled->step_count;
     char *workspace = buffers->workspace;
     if (compiled->workspace_bytes)
         workspace += -(uintptr_t)workspace % TEMPORARY_ALIGNMENT;

@@ -156,7 +156,8 @@ static Value lower_glu(const Call *call) {
     Node *x = call->arg[0].tensor;
     demand_float(x);
     const int axis = axis_from(call->arg[1].integer, x->shape.rank);
-    DEMAND(x->shape.rank && x->shape.dim[axis] % 2 == 0, "the axis to halve must have an even size");
+    DEMAND(x->shape.rank && x->shape.dim[axis] % 2 == 0,
+           "the axis to halve must have an even size");
     const int64_t half = x->shape.dim[axis] / 2;
     Node *wide = widened(g, x);
     Node *gate = ir_unary(g, OP_SIGMOID, ir_slice(g, wide, axis, half, half, 1));

@@ -50,7 +50,8 @@ static void take_range(Graph *g, Pieces *pieces, Node *x, int axis, int64_t star
         const int64_t extent = piece->shape.dim[axis];
         const int64_t first = max_of(start, 0), length = min_of(end, extent) - first;
         if (length > 0)
-            PUSH(g->arena, *pieces, length == extent ? piece : ir_slice(g, piece, axis, first, length, 1));
+            PUSH(g->arena, *pieces,
+                 length == extent ? piece : ir_slice(g, piece, axis, first, length, 1));
         start -= extent;
         end -= extent;
     }
@@ -84,7 +85,8 @@ static Value scattered(Graph *g, Node *base, Node *source, Slice slice) {
     Pieces pieces = {0};
     take_range(g, &pieces, base, slice.axis, 0, slice.start);
     PUSH(g->arena, pieces, source);
-    take_range(g, &pieces, base, slice.axis, slice.start + slice.length, base->shape.dim[slice.axis]);
+    take_range(g, &pieces, base, slice.axis, slice.start + slice.length,
+               base->shape.dim[slice.axis]);
     return tensor_value(ir_concat(g, pieces.items, pieces.count, slice.axis));
 }
 
@@ -104,7 +106,8 @@ static Node *scatter_base(const Call *call) {
 
 static Value lower_slice_scatter(const Call *call) {
     Node *base = scatter_base(call);
-    return scattered(call->graph, base, scatter_source(call), slice_from(&base->shape, &call->arg[2]));
+    return scattered(call->graph, base, scatter_source(call),
+                     slice_from(&base->shape, &call->arg[2]));
 }
 
 static Value lower_select_scatter(const Call *call) {
@@ -134,7 +137,8 @@ static Value lower_roll(const Call *call) {
         return tensor_value(ir_reshape(g, rolled(g, flat, 0, shifts->items[0].integer), x->shape));
     }
     for (int i = 0; i < dims->count; i++)
-        x = rolled(g, x, axis_from(dims->items[i].integer, x->shape.rank), shifts->items[i].integer);
+        x = rolled(g, x, axis_from(dims->items[i].integer, x->shape.rank),
+                   shifts->items[i].integer);
     return tensor_value(x);
 }
 
@@ -147,7 +151,8 @@ static Value lower_repeat(const Call *call) {
         x = with_axis(g, x, 0);
     for (int axis = 0; axis < repeats.rank; axis++)
         if (repeats.dim[axis] != 1)
-            x = merge_with_next(g, repeat_each(g, with_axis(g, x, axis), axis, repeats.dim[axis]), axis);
+            x = merge_with_next(g, repeat_each(g, with_axis(g, x, axis), axis, repeats.dim[axis]),
+                                axis);
     return tensor_value(x);
 }
 
@@ -210,7 +215,8 @@ static Value lower_triangle(const Call *call) {
     DEMAND(rank >= 2, "the input must have at least 2 axes");
     Node *diagonal = sub(g, positions(g, x->shape, rank - 1), positions(g, x->shape, rank - 2));
     Node *limit = operand_as(g, &call->arg[1], I64, x->shape);
-    Node *kept = call->row->variant == LOWER ? at_most(g, diagonal, limit) : at_most(g, limit, diagonal);
+    Node *kept =
+        call->row->variant == LOWER ? at_most(g, diagonal, limit) : at_most(g, limit, diagonal);
     return tensor_value(where(g, kept, x, like(g, x, 0)));
 }
 
@@ -222,7 +228,8 @@ const Operator assembly_operators[] = {
     {"roll", "Tensor self, int[] shifts, int[] dims=[]", lower_roll},
     {"repeat", "Tensor self, int[] repeats", lower_repeat},
     {"slice_scatter", "Tensor self, Tensor src, " SLICE_PARAMETERS, lower_slice_scatter, SCATTER},
-    {"select_scatter", "Tensor self, Tensor src, int dim, int index", lower_select_scatter, SCATTER},
+    {"select_scatter", "Tensor self, Tensor src, int dim, int index", lower_select_scatter,
+     SCATTER},
     {"slice_backward", "Tensor grad_output, int[] input_sizes, " SLICE_PARAMETERS,
      lower_slice_scatter, GRADIENT},
     {"select_backward", "Tensor grad_output, int[] input_sizes, int dim, int index",

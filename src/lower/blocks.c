@@ -70,7 +70,8 @@ Node *reduce_axes(Graph *graph, Reducer reducer, Node *x, Axes axes) {
 
 Moments moments_over(Graph *graph, Node *x, Axes axes) {
     if (node_elements(x) == 0) {
-        Node *undefined = ir_full(graph, x->dtype, reduce_axes(graph, REDUCE_SUM, x, axes)->shape, NAN);
+        Node *undefined =
+            ir_full(graph, x->dtype, reduce_axes(graph, REDUCE_SUM, x, axes)->shape, NAN);
         return (Moments){undefined, undefined};
     }
     Node *pair = reduce_axes(graph, REDUCE_MOMENTS, x, axes);

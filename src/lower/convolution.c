@@ -1,5 +1,6 @@
 /* A convolution is one contract over the axes [n, group, o, spatial..., c, taps...], with no group
- * axis when there is one group. A transposed one is an ordinary one for each phase of its stride. */
+ * axis when there is one group. A transposed one is an ordinary one for each phase of its stride.
+ */
 #include "lower/formula.h"
 #include "lower/window.h"
 
@@ -82,7 +83,7 @@ static Convolution phase_of(Convolution conv, int axis, int64_t phase) {
 
 /* Interleaves the phases of each spatial axis from `axis` on. */
 static Node *by_phases(const Convolution *conv, int axis) {
-    if (axis == min_of(conv->spatial, MAX_SPATIAL))
+    if (axis == conv->spatial || axis == MAX_SPATIAL)
         return contracted(conv);
     Graph *g = conv->graph;
     const Window *whole = &conv->window[axis];
@@ -106,7 +107,8 @@ static Window window_along(const Call *call, int axis, int axes) {
         window.count = window_count(&window, extent, false);
         return window;
     }
-    const int64_t extra = window_argument(&call->arg[OUTPUT_PADDING], "output padding", axis, axes, 0);
+    const int64_t extra =
+        window_argument(&call->arg[OUTPUT_PADDING], "output padding", axis, axes, 0);
     DEMAND(extra < max_of(window.stride, window.dilation),
            "the output padding must be less than the stride or the dilation");
     window.count = (extent - 1) * window.stride - 2 * window.padding + window_span(&window) + extra;
@@ -121,8 +123,13 @@ static Convolution convolution_of(const Call *call) {
     DEMAND(x->dtype != BOOL, "it is not defined on bool");
     DEMAND(x->shape.rank == w->shape.rank && x->shape.rank >= 3 && x->shape.rank <= 2 + MAX_SPATIAL,
            "the input and the weight must both have 3, 4 or 5 axes");
-    Convolution conv = {g, widened(g, x), widened(g, w), x->shape.rank - 2, call->arg[GROUPS].integer,
-                        .transposed = call->arg[TRANSPOSED].integer, .tf32 = rounds_to_tf32(call)};
+    Convolution conv = {g,
+                        widened(g, x),
+                        widened(g, w),
+                        x->shape.rank - 2,
+                        call->arg[GROUPS].integer,
+                        .transposed = call->arg[TRANSPOSED].integer,
+                        .tf32 = rounds_to_tf32(call)};
     DEMAND(conv.groups > 0 && conv.groups <= w->shape.dim[0] && w->shape.dim[0] % conv.groups == 0,
            "the groups must divide the weight's first size");
     conv.inputs = conv.transposed ? w->shape.dim[0] / conv.groups : w->shape.dim[1];

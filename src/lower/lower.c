@@ -142,7 +142,8 @@ static Value evaluate(const Lowering *lowering, const Term *term) {
 static Node *effect_tensor(Lowering *lowering, const Effect *effect) {
     lowering->line = effect->line;
     Node *tensor = lowering->values[effect->term].tensor;
-    DEMAND(tensor, "an output or update must be one tensor; choose among several results as in t.0");
+    DEMAND(tensor,
+           "an output or update must be one tensor; choose among several results as in t.0");
     return tensor;
 }
 
@@ -160,7 +161,8 @@ static void lower_effects(Lowering *lowering) {
         const Effect *update = &program->updates.items[i];
         const Value contents = tensor_value(effect_tensor(lowering, update));
         const Node *input = lowering->values[update->input].tensor;
-        if (!elements_are_distinct(&input->shape, &graph->inputs.items[input->index].layout.strides))
+        if (!elements_are_distinct(&input->shape,
+                                   &graph->inputs.items[input->index].layout.strides))
             fail(BALUN_UNSUPPORTED, "the strides of the updated input '%s' make its axes overlap",
                  program->terms.items[update->input].name);
         PUSH(graph->arena, graph->updates,

@@ -117,7 +117,8 @@ static Value lower_layer_norm(const Call *call) {
     const Shape tail = shape_from(&call->arg[1]);
     Node *input = call->arg[0].tensor, *x = widened(g, input);
     const Moments moments = moments_over(g, x, axes);
-    const Factors factors = {moments.mean, inverse_deviation(g, moments.variance, call->arg[4].real)};
+    const Factors factors = {moments.mean,
+                             inverse_deviation(g, moments.variance, call->arg[4].real)};
     Node *y = scale_and_shift(g, normalised(g, x, factors, axes_range(0, axes.axis[0])),
                               parameter(call, 2, "the weight", tail),
                               parameter(call, 3, "the bias", tail), axes);
@@ -134,7 +135,8 @@ static Value lower_rms_norm(const Call *call) {
     const double machine_epsilon = x->dtype == F64 ? 0x1p-52 : 0x1p-23;
     const double epsilon = call->arg[3].kind == VALUE_NONE ? machine_epsilon : call->arg[3].real;
     Node *energy = reduce_axes(g, REDUCE_SUM, square(g, x), axes);
-    Node *scale = inverse_deviation(g, over(g, energy, (double)axes_extent(axes, &x->shape)), epsilon);
+    Node *scale =
+        inverse_deviation(g, over(g, energy, (double)axes_extent(axes, &x->shape)), epsilon);
     Node *weight = parameter(call, 2, "the weight", shape_from(&call->arg[1]));
     Node *y = scale_and_shift(g, mul(g, x, unreduce(g, scale, x->shape, axes)), weight, NULL, axes);
     Node *results[] = {ir_cast(g, y, input->dtype), keep_axes(g, scale, x->shape, axes)};
@@ -144,7 +146,8 @@ static Value lower_rms_norm(const Call *call) {
 static Value lower_group_norm(const Call *call) {
     Graph *g = call->graph;
     Node *x = with_channels(call);
-    const int64_t batch = x->shape.dim[0], channels = x->shape.dim[1], groups = call->arg[6].integer;
+    const int64_t batch = x->shape.dim[0], channels = x->shape.dim[1],
+                  groups = call->arg[6].integer;
     DEMAND(call->arg[3].integer == batch && call->arg[4].integer == channels &&
                call->arg[5].integer == axes_extent(axes_range(2, x->shape.rank), &x->shape),
            "N, C and HxW must be the input's sizes");

@@ -71,7 +71,9 @@ void call_bind(Call *call, const char *name, const Value *arguments, int count);
 
 #define DEMAND(condition, ...) ((condition) ? (void)0 : fail(BALUN_INVALID, __VA_ARGS__))
 
-static inline Value tensor_value(Node *node) { return (Value){VALUE_TENSOR, .tensor = node}; }
+static inline Value tensor_value(Node *node) {
+    return (Value){VALUE_TENSOR, .tensor = node};
+}
 
 static inline Value integer_value(int64_t integer) {
     return (Value){VALUE_INTEGER, .integer = integer, .real = (double)integer};
@@ -143,11 +145,11 @@ Node *keep_axes(Graph *graph, Node *reduced, Shape shape, Axes axes); /* With ex
 Value lower_pointwise(const Call *call);
 
 enum {
-    TO_FLOAT = 1,     /* Integers and bools become float32. */
-    FLOAT_ONLY = 2,   /* Integers and bools are refused. */
-    NO_BOOL = 4,      /* Bools are refused. */
-    TO_BOOL = 8,      /* The operands are taken as true or false. */
-    EXACT = 16,       /* Half types are not widened, so a number is rounded to them. */
+    TO_FLOAT = 1,   /* Integers and bools become float32. */
+    FLOAT_ONLY = 2, /* Integers and bools are refused. */
+    NO_BOOL = 4,    /* Bools are refused. */
+    TO_BOOL = 8,    /* The operands are taken as true or false. */
+    EXACT = 16,     /* Half types are not widened, so a number is rounded to them. */
 };
 
 #endif

@@ -253,7 +253,8 @@ static Node *logarithm_in_base(const Call *call, Node *const *x) {
 static Node *hyperbolic_sine(const Call *call, Node *const *x) {
     Graph *g = call->graph;
     Node *half = times(g, x[0], 0.5);
-    Node *difference = sub(g, ir_unary(g, OP_EXPM1, half), ir_unary(g, OP_EXPM1, times(g, half, -1)));
+    Node *difference =
+        sub(g, ir_unary(g, OP_EXPM1, half), ir_unary(g, OP_EXPM1, times(g, half, -1)));
     Node *grown = ir_unary(g, OP_EXP, half);
     return mul(g, times(g, difference, 0.5), add(g, grown, reciprocal(g, grown)));
 }
@@ -301,7 +302,8 @@ const Operator pointwise_operators[] = {
     {"fmod", BINARY, OP_REM},
     {"addcmul", WITH_VALUE, OP_MUL, NO_BOOL, accumulate},
     {"addcdiv", WITH_VALUE, OP_DIV, FLOAT_ONLY, accumulate},
-    {"lerp", "Tensor self, Tensor end, Operand weight", lower_pointwise, 0, FLOAT_ONLY, interpolate},
+    {"lerp", "Tensor self, Tensor end, Operand weight", lower_pointwise, 0, FLOAT_ONLY,
+     interpolate},
     {"pow", "Operand self, Operand exponent", lower_pointwise, OP_POW, NO_BOOL, raise_to_power},
     {"neg", UNARY, OP_NEG},
     {"abs", UNARY, OP_ABS},

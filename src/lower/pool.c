@@ -41,7 +41,8 @@ static Pool sliding_pool(const Call *call, const Value *dilation, bool overhang)
         window->stride = window_argument(stride, "stride", i, pool.spatial, 1);
         window->padding = window_argument(&call->arg[3], "padding", i, pool.spatial, 0);
         window->dilation = dilation ? window_argument(dilation, "dilation", i, pool.spatial, 1) : 1;
-        DEMAND(window->padding <= window->taps / 2, "the padding can be at most half the kernel size");
+        DEMAND(window->padding <= window->taps / 2,
+               "the padding can be at most half the kernel size");
         window->count = window_count(window, extent_of(&pool, i), overhang);
         pool.result.dim[pool.outer + i] = window->count;
         Node *steps = times(g, ir_iota(g, window->count), (double)window->stride);
@@ -103,7 +104,8 @@ static Node *divisor_of(const Pool *pool, bool counts_padding) {
     Node *varying = NULL;
     for (int i = 0; i < pool->spatial; i++) {
         const Window *window = &pool->window[i];
-        const int64_t margin = counts_padding ? window->padding : 0, limit = extent_of(pool, i) + margin;
+        const int64_t margin = counts_padding ? window->padding : 0,
+                      limit = extent_of(pool, i) + margin;
         const int64_t reach = (window->count - 1) * window->stride - window->padding + window->taps;
         if (!pool->masked[i] && margin == window->padding && reach <= limit) {
             uniform *= (double)window->taps;
@@ -114,7 +116,8 @@ static Node *divisor_of(const Pool *pool, bool counts_padding) {
         covered = ir_spread(g, ir_cast(g, covered, pool->x->dtype), plane, AXES(i));
         varying = varying ? mul(g, varying, covered) : covered;
     }
-    Node *divisor = varying ? times(g, varying, uniform) : ir_full(g, pool->x->dtype, plane, uniform);
+    Node *divisor =
+        varying ? times(g, varying, uniform) : ir_full(g, pool->x->dtype, plane, uniform);
     return ir_broadcast(g, divisor, pool->result);
 }
 
@@ -147,7 +150,8 @@ static Node *maximum_position(const Pool *pool, Node *windows) {
     for (int i = pool->spatial - 1; i >= 0; i--) {
         const Window *window = &pool->window[i];
         Node *own_tap = ir_binary(g, OP_REM, tap, like(g, tap, (double)window->taps));
-        Node *origin = times(g, positions(g, pool->result, pool->outer + i), (double)window->stride);
+        Node *origin =
+            times(g, positions(g, pool->result, pool->outer + i), (double)window->stride);
         Node *element = plus(g, add(g, origin, times(g, own_tap, (double)window->dilation)),
                              (double)-window->padding);
         /* A window of -inf ties with its padding, and then the first real element is meant. */
@@ -166,7 +170,8 @@ static Value maxima(const Call *call, const Pool *pool) {
     Graph *g = call->graph;
     Node *windows = windows_of(pool, -INFINITY);
     Node *peak = ir_reduce(g, REDUCE_MAX, windows, pool->spatial);
-    Node *results[] = {ir_cast(g, peak, call->arg[0].tensor->dtype), maximum_position(pool, windows)};
+    Node *results[] = {ir_cast(g, peak, call->arg[0].tensor->dtype),
+                       maximum_position(pool, windows)};
     return tensors_value(g, results, COUNT_OF(results));
 }
 

@@ -92,7 +92,8 @@ static Value lower_extreme_position(const Call *call) {
 static Value lower_extreme_with_position(const Call *call) {
     const Reduction r = usual_reduction(call);
     const Reducer reducer = (Reducer)call->row->variant;
-    return tensors_value(r.graph, (Node *[]){extreme(&r, reducer), extreme_position(&r, reducer)}, 2);
+    return tensors_value(r.graph, (Node *[]){extreme(&r, reducer), extreme_position(&r, reducer)},
+                         2);
 }
 
 static Value lower_both_extremes(const Call *call) {
@@ -194,7 +195,8 @@ static Value lower_softmax_gradient(const Call *call) {
     Node *incoming = widened(g, r.x);
     Node *y = operand_as(g, &call->arg[1], incoming->dtype, incoming->shape);
     const bool logarithmic = call->row->variant == LOG_SOFTMAX;
-    Node *sum = spread_back(&r, reduced(&r, REDUCE_SUM, logarithmic ? incoming : mul(g, incoming, y)));
+    Node *sum =
+        spread_back(&r, reduced(&r, REDUCE_SUM, logarithmic ? incoming : mul(g, incoming, y)));
     Node *gradient = logarithmic ? sub(g, incoming, mul(g, ir_unary(g, OP_EXP, y), sum))
                                  : mul(g, y, sub(g, incoming, sum));
     return shaped_as_input(call, gradient, dtype_named(call->arg[3].string));

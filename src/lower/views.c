@@ -91,7 +91,8 @@ static Value lower_t(const Call *call) {
 
 static Value lower_unsqueeze(const Call *call) {
     Node *x = call->arg[0].tensor;
-    return tensor_value(with_axis(call->graph, x, axis_from(call->arg[1].integer, x->shape.rank + 1)));
+    return tensor_value(
+        with_axis(call->graph, x, axis_from(call->arg[1].integer, x->shape.rank + 1)));
 }
 
 static Node *squeezed(Graph *graph, Node *x, Axes axes) {
