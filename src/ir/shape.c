@@ -75,3 +75,13 @@ Interval affine_range(const Affine *affine, const Shape *shape) {
     }
     return range;
 }
+
+Affine affine_compose(const Affine *inner, int inner_rank, const Affine *outer) {
+    Affine composed = {.offset = inner->offset};
+    for (int middle = 0; middle < inner_rank; middle++) {
+        composed.offset += inner->step[middle] * outer[middle].offset;
+        for (int axis = 0; axis < MAX_RANK; axis++)
+            composed.step[axis] += inner->step[middle] * outer[middle].step[axis];
+    }
+    return composed;
+}

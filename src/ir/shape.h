@@ -47,4 +47,7 @@ int64_t axes_extent(Axes axes, const Shape *shape);
 Affine row_major(const Shape *shape);
 Interval affine_range(const Affine *affine, const Shape *shape);
 
+/* `inner`, with its index replaced by the functions in `outer`. */
+Affine affine_compose(const Affine *inner, int inner_rank, const Affine *outer);
+
 #endif

@@ -13,17 +13,6 @@ static bool is_identity(const Node *x, const Shape *shape, const Affine *index) 
     return true;
 }
 
-/* `inner`, with its index replaced by the functions in `outer`. */
-static Affine compose(const Affine *inner, int inner_rank, const Affine *outer) {
-    Affine composed = {.offset = inner->offset};
-    for (int middle = 0; middle < inner_rank; middle++) {
-        composed.offset += inner->step[middle] * outer[middle].offset;
-        for (int axis = 0; axis < MAX_RANK; axis++)
-            composed.step[axis] += inner->step[middle] * outer[middle].step[axis];
-    }
-    return composed;
-}
-
 Node *ir_padded_view(Graph *graph, Node *x, Shape shape, const Affine *index, Scalar fill) {
     if (shape_elements(&shape) == 0)
         return ir_full(graph, x->dtype, shape, 0);
@@ -49,7 +38,7 @@ Node *ir_padded_view(Graph *graph, Node *x, Shape shape, const Affine *index, Sc
     if (!padded && x->kind == NODE_VIEW) {
         Affine composed[MAX_RANK];
         for (int row = 0; row < x->args[0]->shape.rank; row++)
-            composed[row] = compose(&x->view[row], x->shape.rank, rows);
+            composed[row] = affine_compose(&x->view[row], x->shape.rank, rows);
         return ir_padded_view(graph, x->args[0], shape, composed, x->value);
     }
     return ir_intern(graph, &(Node){.kind = NODE_VIEW, .dtype = x->dtype, .shape = shape,

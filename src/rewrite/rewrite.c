@@ -1,7 +1,14 @@
 #include "rewrite/rewrite.h"
 
 #include "ir/inspect.h"
+#include "rewrite/pass.h"
 
 void rewrite_graph(Graph *graph) {
+    graph_verify(graph);
+    /* Loops come first: folding a constant initial state would make their first steps differ. */
+    reroll_loops(graph);
+    batch_steps(graph);
+    average_before_contracting(graph);
+    simplify_maps(graph);
     graph_verify(graph);
 }

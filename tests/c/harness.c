@@ -2,6 +2,7 @@
 
 #include "base/integers.h"
 #include "ir/evaluate.h"
+#include "rewrite/rewrite.h"
 
 #include <inttypes.h>
 #include <math.h>
@@ -253,4 +254,34 @@ void expect_same_outcome(const Case *c, const Outcome *actual, const Outcome *ex
         expect_same_elements(c, name, got, want);
         expect_poison_intact(c, name, got);
     }
+}
+
+void check_rewrite(Case *c) {
+    const Outcome expected = outcome_of_interpreter(c);
+    rewrite_graph(c->graph);
+    const Outcome actual = outcome_of_interpreter(c);
+    expect_same_outcome(c, &actual, &expected);
+}
+
+int count_nodes(const Case *c, NodeKind kind) {
+    const bool *live = graph_live_nodes(c->graph, c->arena);
+    int count = 0;
+    for (int id = 0; id < c->graph->nodes.count; id++)
+        count += live[id] && c->graph->nodes.items[id]->kind == kind;
+    return count;
+}
+
+const Node *last_node(const Case *c, NodeKind kind) {
+    const bool *live = graph_live_nodes(c->graph, c->arena);
+    for (int id = c->graph->nodes.count - 1; id >= 0; id--)
+        if (live[id] && c->graph->nodes.items[id]->kind == kind)
+            return c->graph->nodes.items[id];
+    fail(BALUN_INTERNAL, "the graph has no node of kind %d", kind);
+}
+
+bool has_note(const Case *c, const char *part) {
+    for (int i = 0; i < c->graph->notes.count; i++)
+        if (strstr(c->graph->notes.items[i], part))
+            return true;
+    return false;
 }

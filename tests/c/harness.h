@@ -89,6 +89,15 @@ double tensor_element(const Tensor *tensor, int64_t row_major_position);
 /* Integers and the places of NaN and Inf must be equal, floats close, and the poison intact. */
 void expect_same_outcome(const Case *c, const Outcome *actual, const Outcome *expected);
 
+/* Rewrites the graph, and expects the interpreter to give the same outcome as before. */
+void check_rewrite(Case *c);
+
+/* Of the live nodes. */
+int count_nodes(const Case *c, NodeKind kind);
+const Node *last_node(const Case *c, NodeKind kind);
+
+bool has_note(const Case *c, const char *part);
+
 /* Where kernels run. Without the three functions, its memory is the host's. */
 typedef struct Device {
     Backend *(*backend)(Arena *arena);

@@ -1,0 +1,31 @@
+/* What the rewrites share. Nodes are immutable, so a pass builds a new version of each live node,
+ * in order of id, and then points the graph's outputs and updates at the new versions. */
+#ifndef BALUN_REWRITE_PASS_H
+#define BALUN_REWRITE_PASS_H
+
+#include "ir/graph.h"
+
+typedef struct Pass {
+    Graph *graph;
+    Arena *arena;       /* Lasts until the next pass starts. */
+    LIST(Node *) order; /* The live nodes. */
+    int known;          /* The arrays below are by id, for nodes older than the pass. */
+    int *uses;          /* By live nodes, outputs and updates. */
+    Node **version;
+} Pass;
+
+Pass pass_start(Graph *graph);
+
+/* `visit` returns a node's new version, or NULL to keep it as pass_rebuilt gives it. */
+void pass_run(Pass *pass, Node *(*visit)(void *context, Node *node), void *context);
+
+/* `node` over the new versions of its arguments. */
+Node *pass_rebuilt(const Pass *pass, Node *node);
+
+/* The rewrites, each in the file of its name. */
+void reroll_loops(Graph *graph);
+void batch_steps(Graph *graph);
+void simplify_maps(Graph *graph);
+void average_before_contracting(Graph *graph);
+
+#endif

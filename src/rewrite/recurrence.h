@@ -1,0 +1,38 @@
+/* A recurrence in an unrolled graph: the nodes on a cycle through the state, as a table with a row
+ * for each step and a column for each operation of a step. */
+#ifndef BALUN_REWRITE_RECURRENCE_H
+#define BALUN_REWRITE_RECURRENCE_H
+
+#include "rewrite/pass.h"
+
+enum { OUTSIDE = -1 };
+
+/* Where an argument comes from: an earlier column of the same step, any column of the step before
+ * if `carried`, or OUTSIDE the table, where it may be any node at each step. */
+typedef struct Source {
+    int column;
+    bool carried;
+} Source;
+
+typedef struct Column {
+    Node *model; /* Its node in the last step. */
+    Source *sources;
+    Node *initial; /* If it is carried, its value before the first step. */
+} Column;
+
+/* Every node does just what its column's model does, to arguments from the same sources. A
+ * contraction's OUTSIDE operand, and any constant, is the same at each step. */
+typedef struct Recurrence {
+    Column *columns; /* The last is the state that led to the search. */
+    int column_count, steps;
+    Node ***nodes; /* By step and column. NULL where a constructor simplified the node away. */
+} Recurrence;
+
+/* `first` is false when the same nodes have been offered before, cut into shorter steps. */
+typedef bool Taker(Pass *pass, const Recurrence *recurrence, bool first);
+
+/* Calls `take` with one recurrence after another, latest first, until it returns true. The search
+ * gives up when it has visited *budget nodes, which it counts down. */
+bool find_recurrences(Pass *pass, int64_t *budget, Taker *take);
+
+#endif
