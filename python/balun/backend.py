@@ -15,8 +15,18 @@ from balun.options import Options
 from balun.partition import compile_graph
 from balun.recording import Fallback, note_fallbacks
 
-# Every other operator is kept whole, for the C library to lower or decline.
-DECOMPOSITIONS = get_decompositions([torch.ops.aten.cudnn_batch_norm])
+# Operators that the C library lacks, but that PyTorch can spell with ones that it has. Every other
+# is kept whole, for the library to lower or decline.
+DECOMPOSED = """
+    cudnn_batch_norm native_batch_norm_backward native_layer_norm_backward
+    native_group_norm_backward elu_backward hardsigmoid_backward hardswish_backward mish_backward
+    softplus_backward log_sigmoid_backward glu_backward
+    mse_loss mse_loss_backward smooth_l1_loss smooth_l1_loss_backward huber_loss huber_loss_backward
+    binary_cross_entropy binary_cross_entropy_with_logits soft_margin_loss
+    pixel_shuffle pixel_unshuffle channel_shuffle rot90 trace addr count_nonzero nansum
+    heaviside logit sinc deg2rad rad2deg
+"""
+DECOMPOSITIONS = get_decompositions([getattr(torch.ops.aten, name) for name in DECOMPOSED.split()])
 
 
 def backend(

@@ -56,19 +56,23 @@ static Node *blended(Graph *g, Node *running, Node *batch, double momentum) {
     return add(g, times(g, batch, momentum), times(g, running, 1 - momentum));
 }
 
-enum { TRACKS = 1, CAN_TRAIN = 2 };
+enum { TRACKS = 1, CAN_TRAIN = 2, RETURNS_RUNNING = 4 };
 
-/* The results are the output, the saved mean and inverse deviation, and with running statistics
- * their new values. Every row ends (momentum, eps), after `training` if it has that. */
+/* The results are the output, the saved mean and inverse deviation, and in one row the new running
+ * statistics. Every row ends (momentum, eps), after `training` if it has that. */
 static Value lower_batch_norm(const Call *call) {
     enum { WEIGHT = 1, BIAS, RUNNING_MEAN, RUNNING_VARIANCE };
     Graph *g = call->graph;
     Node *x = with_channels(call);
     const Value *last = &call->arg[call->count - 1];
     const double epsilon = last[0].real, momentum = last[-1].real;
-    const bool tracks = call->row->variant & TRACKS;
+    const bool tracks = call->row->variant & TRACKS && call->arg[RUNNING_MEAN].tensor &&
+                        call->arg[RUNNING_VARIANCE].tensor;
+    const bool returns_running = call->row->variant & RETURNS_RUNNING;
     const bool training = call->row->variant & CAN_TRAIN && last[-2].integer;
     DEMAND(tracks || training, "without running statistics, training must be true");
+    if (tracks && training && !returns_running)
+        fail(BALUN_UNSUPPORTED, "it would write to the running statistics in place");
 
     const Shape channels = SHAPE(x->shape.dim[1]);
     const Axes others = axes_without(axes_range(0, x->shape.rank), AXES(1));
@@ -84,7 +88,7 @@ static Value lower_batch_norm(const Call *call) {
                         saved(call, factors.inverse_deviation)};
     if (!training && call->options->device != BALUN_CUDA)
         results[1] = results[2] = ir_full(g, x->dtype, SHAPE(0), 0);
-    if (!tracks)
+    if (!returns_running)
         return tensors_value(g, results, 3);
 
     if (training && node_elements(x)) {
@@ -93,9 +97,9 @@ static Value lower_batch_norm(const Call *call) {
         running.mean = blended(g, running.mean, used.mean, momentum);
         running.variance = blended(g, running.variance, unbiased, momentum);
     }
-    results[3] = ir_cast(g, running.mean, call->arg[RUNNING_MEAN].tensor->dtype);
-    results[4] = ir_cast(g, running.variance, call->arg[RUNNING_VARIANCE].tensor->dtype);
-    return tensors_value(g, results, call->row->variant & CAN_TRAIN ? 5 : 3);
+    results[3] = running.mean;
+    results[4] = running.variance;
+    return tensors_value(g, results, COUNT_OF(results));
 }
 
 /* The last axes of the input, which must have the sizes that the second argument lists. */
@@ -177,7 +181,8 @@ static Value lower_group_norm(const Call *call) {
 
 const Operator norm_operators[] = {
     {"_native_batch_norm_legit_functional", AFFINE RUNNING "bool training, " MOMENTUM,
-     TRACKS | CAN_TRAIN},
+     TRACKS | CAN_TRAIN | RETURNS_RUNNING},
+    {"native_batch_norm", AFFINE "Tensor? running_mean, Tensor? running_var, bool training, " MOMENTUM, TRACKS | CAN_TRAIN},
     {"_native_batch_norm_legit_no_training", AFFINE RUNNING MOMENTUM, TRACKS},
     {"_native_batch_norm_legit", AFFINE "bool training, " MOMENTUM, CAN_TRAIN},
     {"native_layer_norm",

@@ -1,0 +1,279 @@
+"""What torch.compile users can rely on, beside the values of operators."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch._dynamo.exc import BackendCompilerFailed
+from torch.testing import assert_close
+
+import balun
+from balun import _core, segment
+
+
+def interpreted(function, strict=True, **keywords):
+    options = {"strict": strict, "reference": True}
+    return torch.compile(function, backend="balun", options=options, **keywords)
+
+
+def with_gather(x, rows):
+    return x.sin()[rows].cos()
+
+
+def test_importing_balun_does_not_import_torch():
+    program = "import balun, sys; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", program], check=False).returncode == 0
+
+
+def test_unsupported_operator_runs_in_pytorch_between_segments():
+    x, rows = torch.randn(5, 3), torch.tensor([4, 0])
+    run = interpreted(with_gather, strict=False)
+    with balun.record() as recording:
+        assert_close(run(x, rows), with_gather(x, rows))
+        run(x, rows)
+    [fallback] = recording.fallbacks
+    assert fallback.operator == "aten.index.Tensor"
+    assert "no lowering" in fallback.reason
+    assert len(recording.segments) == 2
+    assert recording.compile_seconds > 0
+
+
+def test_strict_names_the_operator():
+    with pytest.raises(BackendCompilerFailed, match=r"cannot compile aten\.index\.Tensor"):
+        interpreted(with_gather)(torch.randn(5, 3), torch.tensor([4, 0]))
+
+
+@pytest.mark.parametrize(
+    ("keywords", "message"),
+    [
+        ({"options": {"stritc": True}}, "unknown option 'stritc'"),
+        ({"options": {"strict": "no"}}, "must be True or False"),
+        ({"mode": "fastest"}, "unknown mode 'fastest'"),
+    ],
+)
+def test_unknown_choices_are_refused(keywords, message):
+    with pytest.raises(BackendCompilerFailed, match=message):
+        torch.compile(torch.sin, backend="balun", **keywords)(torch.ones(2))
+
+
+@pytest.mark.parametrize("mode", ["reduce-overhead", "max-autotune"])
+def test_inductors_modes_are_accepted(mode):
+    x = torch.randn(9)
+    assert_close(torch.compile(lambda x: x + 1, backend="balun", mode=mode)(x), x + 1)
+
+
+def test_missing_compiler_is_an_error_and_no_fallback(monkeypatch, tmp_path):
+    monkeypatch.setenv("CC", str(tmp_path / "no-such-compiler"))
+    with pytest.raises(_core.Error, match="no-such-compiler"):
+        torch.compile(lambda x: x * 3, backend="balun")(torch.ones(2))
+
+
+def test_random_operators_match_eager_under_one_seed():
+    def f(x):
+        return F.dropout(x.exp(), 0.5) + torch.rand_like(x)
+
+    x, results = torch.randn(50), []
+    for run in (f, interpreted(f, strict=False)):
+        torch.manual_seed(3)
+        results.append(run(x))
+    assert_close(*results)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: torch.randn(4, dtype=torch.complex64),
+        lambda: torch.randn(4, dtype=torch.complex64).conj().imag,
+        lambda: torch.randn((1,) * 13),
+    ],
+    ids=["complex", "negated", "thirteen axes"],
+)
+def test_tensors_beyond_balun_give_eagers_answer(make):
+    x = make()
+    assert_close(interpreted(lambda x: (x * 2).abs() + x, strict=False)(x), (x * 2).abs() + x)
+
+
+def test_sizes_that_depend_on_data():
+    def f(x):
+        kept = x[x > 0]
+        return (kept * 2).sum() + x.cos() * kept.shape[0]
+
+    x = torch.randn(20)
+    assert_close(interpreted(f, strict=False, fullgraph=True)(x), f(x))
+
+
+def test_symbolic_sizes_stay_in_one_segment():
+    conv = nn.Conv2d(2, 3, 3, stride=2).requires_grad_(False)
+
+    def f(x):
+        y = conv(x)
+        rows = y.view(y.shape[0], -1, y.shape[3]).transpose(1, 2)
+        return rows[:, : y.shape[3] // 2] * y.shape[2], y.shape[0] + 1
+
+    run = interpreted(f, dynamic=True)
+    for shape in [(4, 2, 11, 13), (5, 2, 14, 9), (3, 2, 7, 20)]:
+        x = torch.randn(shape)
+        with balun.record() as recording:
+            got, want = run(x), f(x)
+        assert len(recording.segments) == 1
+        assert_close(got, want, check_stride=True)
+
+
+def test_gradients_with_symbolic_sizes():
+    def f(x, w):
+        return (x @ w).tanh().flatten().softmax(0)[1:].square().sum()
+
+    run, w = interpreted(f, dynamic=True), torch.randn(4, 5, requires_grad=True)
+    for batch in (3, 7):
+        x = torch.randn(batch, 4)
+        assert_close(torch.autograd.grad(run(x, w), w), torch.autograd.grad(f(x, w), w))
+
+
+def test_size_that_cannot_be_compiled_falls_back_alone():
+    def f(x, shift):
+        return F.pad(x, (shift - 5, 1), "replicate") + 1
+
+    run, x = interpreted(f, strict=False, dynamic=True), torch.randn(2, 3, 9)
+    for shift, fallbacks in [(7, 0), (3, 1), (6, 0)]:
+        with balun.record() as recording:
+            assert_close(run(x, shift), f(x, shift))
+        assert len(recording.fallbacks) == fallbacks
+
+
+def test_specialisations_are_cached_up_to_a_bound(monkeypatch):
+    compiled, compile_program = [], _core.compile
+    monkeypatch.setattr(segment, "MOST_SPECIALISATIONS", 2)
+    monkeypatch.setattr(_core, "compile", lambda *a, **k: compiled.append(a[2]) or compile_program(*a, **k))
+    run = interpreted(lambda x: x + 1, dynamic=True)
+    for length in (2, 3, 2, 3, 4, 2):
+        assert_close(run(torch.zeros(length)), torch.ones(length))
+    assert [length for sizes in compiled for length in sizes.values()] == [2, 3, 4, 2]
+
+
+def test_outputs_share_memory_exactly_as_in_eager():
+    def f(x):
+        y = x * 2
+        return y[1:], y.t(), x * 2, (x + 1).view(2, 2, 6).transpose(0, 2), (x - 1)[:, 1::2]
+
+    x = torch.randn(4, 6)
+    got, want = interpreted(f)(x), f(x)
+    assert_close(got, want, check_stride=True)
+    assert [y.storage_offset() for y in got] == [y.storage_offset() for y in want]
+    storages = [y.untyped_storage().data_ptr() for y in got]
+    assert storages[0] == storages[1]
+    assert len(set(storages)) == 4
+
+
+def double_then_add(a, b):
+    a.mul_(2)
+    return a + b
+
+
+def test_graph_traced_on_separate_inputs_notices_overlapping_ones():
+    run = interpreted(double_then_add, strict=False)
+    run(torch.ones(8), torch.ones(8))
+    got, want = torch.arange(12.0), torch.arange(12.0)
+    assert_close(run(got[:8], got[4:]), double_then_add(want[:8], want[4:]))
+    assert_close(got, want)
+
+
+def test_strict_refuses_overlapping_inputs_before_writing():
+    run, base = interpreted(double_then_add), torch.ones(16)
+    run(torch.ones(8), torch.ones(8))
+    with pytest.raises(_core.Unsupported, match="overlaps"):
+        run(base[:8], base[4:12])
+    assert_close(base, torch.ones(16))
+
+
+def test_view_made_by_pytorch_keeps_an_updated_inputs_old_contents():
+    def f(x):
+        y = x.as_strided((3,), (2,)) * 2
+        x.add_(1)
+        return y
+
+    got, want = torch.arange(6.0), torch.arange(6.0)
+    assert_close((interpreted(f, strict=False)(got), got), (f(want), want))
+
+
+def test_training_step_updates_statistics_and_gives_gradients():
+    def step(run, model, x):
+        run(x).square().sum().backward()
+        return [*model.buffers(), *(parameter.grad for parameter in model.parameters())]
+
+    def make():
+        torch.manual_seed(0)
+        return nn.Sequential(nn.Linear(5, 6, bias=False), nn.BatchNorm1d(6), nn.GELU(), nn.Linear(6, 2))
+
+    x, ours, eager = torch.randn(8, 5), make(), make()
+    assert_close(step(interpreted(ours), ours, x), step(eager, eager, x), rtol=1e-4, atol=1e-5)
+
+
+def test_inference_mode_and_autocast():
+    model = nn.Sequential(nn.Conv2d(2, 4, 3), nn.BatchNorm2d(4), nn.Flatten(), nn.Linear(36, 3)).eval()
+    with torch.inference_mode(), torch.autocast("cpu", torch.bfloat16):
+        x = torch.randn(2, 2, 5, 5)
+        assert_close(interpreted(model)(x), model(x), rtol=2e-2, atol=2e-2)
+
+
+def test_segment_with_many_inputs_and_outputs():
+    xs = [torch.randn(3) for _ in range(70)]
+    assert_close(interpreted(lambda xs: [x + 1 for x in xs])(xs), [x + 1 for x in xs])
+
+
+def test_recording_gives_sources_and_runs_kernels_alone(device):
+    def f(x, total):
+        total += x.cumsum(1).sum(0)
+        return x.softmax(1)
+
+    run = torch.compile(f, backend="balun")
+    x, total = torch.randn(6, 7, device=device), torch.zeros(7, device=device)
+    run(x, total)
+    with balun.record(sources=True, timing=True) as recording:
+        run(x, total)
+    [recorded] = recording.segments
+    assert "cumsum(" in recorded.report["program"]
+    assert all(launch["source"] for k in recorded.report["kernels"] for launch in k["launches"])
+    before = total.clone()
+    for kernel in range(len(recorded.report["kernels"])):
+        recorded.run_kernel(kernel)
+    assert_close(recorded.run_kernel.written[0], x.softmax(1))
+    assert_close(total, before)
+    with pytest.raises(_core.Invalid, match="no kernel 99"):
+        _core.run_kernel(recorded.run_kernel.compiled, 99, [], [])
+
+
+@pytest.mark.cuda
+def test_precision_switches_are_read_at_each_call(cuda):
+    conv = nn.Conv2d(64, 64, 3, device=cuda).requires_grad_(False)
+    run, x = torch.compile(conv, backend="balun"), torch.randn(4, 64, 32, 32, device=cuda)
+    for precision in ("tf32", "ieee", "tf32"):
+        torch.backends.cudnn.conv.fp32_precision = precision
+        with balun.record() as recording:
+            run(x)
+        kernels = recording.segments[0].report["kernels"]
+        assert any(kernel["tf32"] for kernel in kernels) == (precision == "tf32")
+
+
+@pytest.mark.cuda
+def test_work_goes_on_the_current_stream_and_can_be_captured(cuda):
+    def f(x):
+        return (x @ x).softmax(0).cumsum(1)
+
+    run, x = torch.compile(f, backend="balun"), torch.randn(96, 96, device=cuda)
+    run(x)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        y = run(x)
+    x.normal_()
+    graph.replay()
+    assert_close(y, f(x), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.cuda
+def test_cpu_scalar_beside_gpu_tensors(cuda):
+    x, scale = torch.randn(9, device=cuda), torch.tensor(2.0)
+    run = torch.compile(lambda x, scale: x.sin() * (scale + 1), backend="balun")
+    assert_close(run(x, scale), x.sin() * 3)
