@@ -47,7 +47,12 @@ if(NOT SKBUILD)
   include(GNUInstallDirs)
   install(TARGETS balun balun_static)
   enable_testing()
-  if(EXISTS ${PROJECT_SOURCE_DIR}/tests/CMakeLists.txt)
-    add_subdirectory(tests)
-  endif()
+  add_subdirectory(tests)
+
+  add_executable(example_mlp examples/mlp.c)
+  target_link_libraries(example_mlp PRIVATE balun)
+  add_test(NAME example_mlp COMMAND example_mlp)
+  set_tests_properties(example_mlp PROPERTIES
+                       PASS_REGULAR_EXPRESSION [[y = ..4\.5, 7., .0, 1..]]
+                       ENVIRONMENT BALUN_CACHE_DIR=${PROJECT_BINARY_DIR}/kernel-cache)
 endif()

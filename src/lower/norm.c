@@ -182,7 +182,9 @@ static Value lower_group_norm(const Call *call) {
 const Operator norm_operators[] = {
     {"_native_batch_norm_legit_functional", AFFINE RUNNING "bool training, " MOMENTUM,
      TRACKS | CAN_TRAIN | RETURNS_RUNNING},
-    {"native_batch_norm", AFFINE "Tensor? running_mean, Tensor? running_var, bool training, " MOMENTUM, TRACKS | CAN_TRAIN},
+    {"native_batch_norm",
+     AFFINE "Tensor? running_mean, Tensor? running_var, bool training, " MOMENTUM,
+     TRACKS | CAN_TRAIN},
     {"_native_batch_norm_legit_no_training", AFFINE RUNNING MOMENTUM, TRACKS},
     {"_native_batch_norm_legit", AFFINE "bool training, " MOMENTUM, CAN_TRAIN},
     {"native_layer_norm",

@@ -146,7 +146,9 @@ def test_size_that_cannot_be_compiled_falls_back_alone():
 def test_specialisations_are_cached_up_to_a_bound(monkeypatch):
     compiled, compile_program = [], _core.compile
     monkeypatch.setattr(segment, "MOST_SPECIALISATIONS", 2)
-    monkeypatch.setattr(_core, "compile", lambda *a, **k: compiled.append(a[2]) or compile_program(*a, **k))
+    monkeypatch.setattr(
+        _core, "compile", lambda *a, **k: compiled.append(a[2]) or compile_program(*a, **k)
+    )
     run = interpreted(lambda x: x + 1, dynamic=True)
     for length in (2, 3, 2, 3, 4, 2):
         assert_close(run(torch.zeros(length)), torch.ones(length))
@@ -205,14 +207,18 @@ def test_training_step_updates_statistics_and_gives_gradients():
 
     def make():
         torch.manual_seed(0)
-        return nn.Sequential(nn.Linear(5, 6, bias=False), nn.BatchNorm1d(6), nn.GELU(), nn.Linear(6, 2))
+        return nn.Sequential(
+            nn.Linear(5, 6, bias=False), nn.BatchNorm1d(6), nn.GELU(), nn.Linear(6, 2)
+        )
 
     x, ours, eager = torch.randn(8, 5), make(), make()
     assert_close(step(interpreted(ours), ours, x), step(eager, eager, x), rtol=1e-4, atol=1e-5)
 
 
 def test_inference_mode_and_autocast():
-    model = nn.Sequential(nn.Conv2d(2, 4, 3), nn.BatchNorm2d(4), nn.Flatten(), nn.Linear(36, 3)).eval()
+    model = nn.Sequential(
+        nn.Conv2d(2, 4, 3), nn.BatchNorm2d(4), nn.Flatten(), nn.Linear(36, 3)
+    ).eval()
     with torch.inference_mode(), torch.autocast("cpu", torch.bfloat16):
         x = torch.randn(2, 2, 5, 5)
         assert_close(interpreted(model)(x), model(x), rtol=2e-2, atol=2e-2)

@@ -23,13 +23,20 @@ def check(device):
     def compare(function, *inputs):
         """`function` returns a list of tensors. Inputs that require gradients get them checked."""
         options = {"strict": True, "reference": not KERNELS}
-        compiled = torch.compile(function, backend="balun", options=options, fullgraph=True, dynamic=False)
+        compiled = torch.compile(
+            function, backend="balun", options=options, fullgraph=True, dynamic=False
+        )
         actual, expected = (observe(f, inputs, device) for f in (compiled, function))
         for index, (got, want) in enumerate(zip(actual, expected, strict=True)):
             tolerance = 2e-2 if want.element_size() == 2 else 2e-5
             tolerance *= want.is_floating_point()
             torch.testing.assert_close(
-                got, want, rtol=tolerance, atol=tolerance, equal_nan=True, msg=lambda m, i=index: f"result {i}: {m}"
+                got,
+                want,
+                rtol=tolerance,
+                atol=tolerance,
+                equal_nan=True,
+                msg=lambda m, i=index: f"result {i}: {m}",
             )
 
     return compare
@@ -77,7 +84,14 @@ def test_binary_on_every_pair_of_awkward_values(check):
 def test_arithmetic_with_numbers(check):
     def f(a, b, c):
         return [
-            *(a.add(b, alpha=3), a.sub(2, alpha=0.5), 1 - a, torch.rsub(a, b, alpha=2), 2**a, a.frac()),
+            *(
+                a.add(b, alpha=3),
+                a.sub(2, alpha=0.5),
+                1 - a,
+                torch.rsub(a, b, alpha=2),
+                2**a,
+                a.frac(),
+            ),
             *(a**e for e in (0, 1, 2, 3, -1, -2, 0.5, -0.5, 1.7, 4)),
             *(a.addcmul(b, c, value=0.3), a.addcdiv(b, c, value=2), a.lerp(b, 0.3), a.lerp(b, c)),
             *(a.div(b, rounding_mode="trunc"), a.div(0.1, rounding_mode="floor"), a % -0.7),
@@ -91,8 +105,32 @@ def test_arithmetic_with_numbers(check):
 def test_integers_and_bools(check):
     def f(a, b, p, q):
         return [
-            *(a & b, a | 6, a ^ b, ~a, a << 2, a >> b.abs(), a**3, a // b, a % b, a.fmod(b), a * 1.5),
-            *(p & q, p | q, p ^ q, ~p, p + q, p * q, p == q, p < q, p.maximum(q), p.sum(), p.amin()),
+            *(
+                a & b,
+                a | 6,
+                a ^ b,
+                ~a,
+                a << 2,
+                a >> b.abs(),
+                a**3,
+                a // b,
+                a % b,
+                a.fmod(b),
+                a * 1.5,
+            ),
+            *(
+                p & q,
+                p | q,
+                p ^ q,
+                ~p,
+                p + q,
+                p * q,
+                p == q,
+                p < q,
+                p.maximum(q),
+                p.sum(),
+                p.amin(),
+            ),
             *(p.any(), p.all(0), a.any(1, keepdim=True), a.byte().all(), p.cumsum(0), a.prod(1)),
             *(a.char(), a.half(), (a / 3).long(), a.bool(), a.t() @ a, a.argmax(0)),
         ]
@@ -104,7 +142,15 @@ def test_integers_and_bools(check):
 
 
 def test_promotion_of_every_pair_of_types(check):
-    dtypes = [torch.bool, torch.uint8, torch.int8, torch.int32, torch.float16, torch.bfloat16, torch.float64]
+    dtypes = [
+        torch.bool,
+        torch.uint8,
+        torch.int8,
+        torch.int32,
+        torch.float16,
+        torch.bfloat16,
+        torch.float64,
+    ]
     vectors = [torch.tensor([0, 1, 3]).to(dtype) for dtype in dtypes]
 
     def f(*xs):
@@ -115,7 +161,13 @@ def test_promotion_of_every_pair_of_types(check):
 
 def activations(x):
     return [
-        *(F.relu(x), F.relu6(x), F.leaky_relu(x, 0.2), F.hardtanh(x, -2, 1), F.threshold(x, 0.5, 7)),
+        *(
+            F.relu(x),
+            F.relu6(x),
+            F.leaky_relu(x, 0.2),
+            F.hardtanh(x, -2, 1),
+            F.threshold(x, 0.5, 7),
+        ),
         *(F.elu(x, 0.7), F.selu(x), F.celu(x, 2), F.gelu(x), F.gelu(x, approximate="tanh")),
         *(F.silu(x), F.mish(x), F.softplus(x, 2, 5), F.hardsigmoid(x), F.hardswish(x)),
         *(x.sigmoid(), x.tanh(), F.glu(x), x.softmax(0), x.log_softmax(1)),
@@ -129,7 +181,13 @@ def test_activations_and_their_gradients(check):
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float16])
 def test_activations_in_other_types(check, dtype):
     def f(x, slope):
-        return [*activations(x), F.logsigmoid(x), F.hardshrink(x), F.softshrink(x), F.prelu(x, slope)]
+        return [
+            *activations(x),
+            F.logsigmoid(x),
+            F.hardshrink(x),
+            F.softshrink(x),
+            F.prelu(x, slope),
+        ]
 
     check(f, 3 * torch.randn(4, 6, dtype=dtype), torch.rand(6, dtype=dtype))
 
@@ -141,7 +199,9 @@ def test_views(check):
             *(x[:, None], x[:1].squeeze(), x[:, :1].squeeze((0, 1)), x[:, :1].expand(2, -1, 5, -1)),
             *(x[-1], x[:, 1:99:2], x[..., -3:-1], x[5:], x.flip(0, 2), x.unfold(2, 3, 2)),
             *(x.diagonal(1, 1, 2), x.diagonal(-1), x.diagonal(9), x.detach()),
-            *x.unbind(1), *x.split(4, 2), *x.split([1, 0, 3], 1),
+            *x.unbind(1),
+            *x.split(4, 2),
+            *x.split([1, 0, 3], 1),
         ]
         return [view + 1 for view in views]  # A bare view would be left to PyTorch.
 
@@ -154,9 +214,18 @@ def test_joins_pads_and_scatters(check):
         for row in (2, 0, 1):
             rows[row] = x[row - 1] * row
         return [
-            *(torch.cat([x, y.int(), nothing], -1), torch.stack([x, y], 1), x.repeat(2, 1, 2, 3), rows),
+            *(
+                torch.cat([x, y.int(), nothing], -1),
+                torch.stack([x, y], 1),
+                x.repeat(2, 1, 2, 3),
+                rows,
+            ),
             *(x.roll(2), x.roll((1, -7), (0, 2)), x.tril(), x.triu(2), x.tril(-1)),
-            *(F.pad(x, (1, 2, 0, 1), value=3), F.pad(x, (-1, 2)), F.pad(x, (2, 1, 1, 3), "reflect")),
+            *(
+                F.pad(x, (1, 2, 0, 1), value=3),
+                F.pad(x, (-1, 2)),
+                F.pad(x, (2, 1, 1, 3), "reflect"),
+            ),
             *(F.pad(x, (0, 7), "replicate"), x.select_scatter(y[:, 0], 1, -2)),
             *(x.slice_scatter(y[..., :2], 2, 1, 3), x.slice_scatter(y[..., :2], 2, 1, 6, 3)),
             *(F.pixel_shuffle(x.transpose(0, 1), 2), x.rot90()),
@@ -169,11 +238,18 @@ def test_fills(check):
     def f(x):
         here = {"device": x.device}
         return [
-            *(torch.zeros(2, 3, **here), torch.ones(2, dtype=torch.int8, **here), torch.eye(2, 3, **here)),
+            *(
+                torch.zeros(2, 3, **here),
+                torch.ones(2, dtype=torch.int8, **here),
+                torch.eye(2, 3, **here),
+            ),
             *(torch.full((2,), value, **here) for value in (True, 2**60 + 1, 0.1)),
             *(torch.ones_like(x), torch.full_like(x, 2.7, dtype=torch.int32), x.new_zeros(4)),
             *(x.new_full((1, 2), 5), x.clone().fill_(x[0]), torch.tensor([1.0, 2.0], **here) * 2),
-            *(torch.arange(*bounds, **here) for bounds in ((5,), (7, -3, -4), (0.5, 2, 0.3), (3, 3))),
+            *(
+                torch.arange(*bounds, **here)
+                for bounds in ((5,), (7, -3, -4), (0.5, 2, 0.3), (3, 3))
+            ),
         ]
 
     check(f, torch.randn(3, dtype=torch.float64))
@@ -183,12 +259,32 @@ def test_fills(check):
 def test_reductions(check, dtype):
     def f(x):
         return [
-            *(x.sum(), x.sum((2, 0), keepdim=True), x.sum(1, dtype=torch.float64), x.prod(1), x.mean(-1)),
-            *(x.amax((0, 1)), x.amin(), x.max(), *x.min(1), *x.max(0, keepdim=True), *x.aminmax(dim=1)),
+            *(
+                x.sum(),
+                x.sum((2, 0), keepdim=True),
+                x.sum(1, dtype=torch.float64),
+                x.prod(1),
+                x.mean(-1),
+            ),
+            *(
+                x.amax((0, 1)),
+                x.amin(),
+                x.max(),
+                *x.min(1),
+                *x.max(0, keepdim=True),
+                *x.aminmax(dim=1),
+            ),
             *(x.argmax(), x.argmin(2, keepdim=True), x.var(), x.std((0, 2), correction=0)),
-            *torch.var_mean(x, 1, keepdim=True), *torch.std_mean(x, 0),
+            *torch.var_mean(x, 1, keepdim=True),
+            *torch.std_mean(x, 0),
             *(torch.linalg.vector_norm(x, order, 1) for order in (2, 1, 0, 3, -1, INF, -INF)),
-            *(x.logsumexp((0, 2)), x.cumsum(1), x.cumprod(-1), F.normalize(x), F.mse_loss(x, x.flip(0))),
+            *(
+                x.logsumexp((0, 2)),
+                x.cumsum(1),
+                x.cumprod(-1),
+                F.normalize(x),
+                F.mse_loss(x, x.flip(0)),
+            ),
             aten._safe_softmax(x.masked_fill(x[..., :1] > 0, -INF), 2),
         ]
 

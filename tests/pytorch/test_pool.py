@@ -40,7 +40,13 @@ def test_variable_turns_the_pool_off(blocks, monkeypatch):
 
 @pytest.mark.parametrize(
     "keep",
-    [lambda x: x, lambda x: x[5:], torch.Tensor.detach, torch.Tensor.untyped_storage, torch.Tensor.__dlpack__],
+    [
+        lambda x: x,
+        lambda x: x[5:],
+        torch.Tensor.detach,
+        torch.Tensor.untyped_storage,
+        torch.Tensor.__dlpack__,
+    ],
     ids=["tensor", "view", "detached", "storage", "capsule"],
 )
 def test_block_is_reused_only_after_its_last_holder_goes(blocks, keep):
@@ -55,7 +61,12 @@ def test_block_is_reused_only_after_its_last_holder_goes(blocks, keep):
 
 @pytest.mark.parametrize(
     "alter",
-    [lambda x: x.resize_(2 * COUNT), lambda x: x.untyped_storage().resize_(0), torch.Tensor.share_memory_, torch.Tensor.numpy],
+    [
+        lambda x: x.resize_(2 * COUNT),
+        lambda x: x.untyped_storage().resize_(0),
+        torch.Tensor.share_memory_,
+        torch.Tensor.numpy,
+    ],
     ids=["grown", "emptied", "shared", "lent to NumPy"],
 )
 def test_altered_block_is_not_reused(blocks, alter):
@@ -82,7 +93,9 @@ def test_pool_holds_no_more_than_was_live_at_once(blocks):
 
 def test_idle_blocks_are_offered_to_the_system_and_then_freed(blocks, monkeypatch):
     offered = []
-    monkeypatch.setattr(pool._core, "advise_reclaimable", lambda address, _: offered.append(address))
+    monkeypatch.setattr(
+        pool._core, "advise_reclaimable", lambda address, _: offered.append(address)
+    )
     busy, idle_address = allocate(), allocate().data_ptr()
     for _ in range(pool.RECLAIMABLE_AFTER):
         pool.shared.sweep()

@@ -11,7 +11,11 @@ CASES = {name[5:]: case for name, case in vars(stress_cases).items() if name.sta
 # What may run in PyTorch. Everything else must be compiled, or the case would prove nothing.
 FALLBACKS = {
     "in_place_from_own_rearrangement": {"aten.index_fill.int_Scalar"},
-    "overlapping_arguments": {"graph", "aten.as_strided.default", "aten.as_strided_scatter.default"},
+    "overlapping_arguments": {
+        "graph",
+        "aten.as_strided.default",
+        "aten.as_strided_scatter.default",
+    },
 }
 
 
@@ -30,5 +34,10 @@ def test_case(name, device):
             default = 2e-2 if want.element_size() == 2 else 1e-4
             rtol, atol = getattr(case, "tolerance", (default, default))
         torch.testing.assert_close(
-            got, want, rtol=rtol, atol=atol, equal_nan=True, msg=lambda m, i=index: f"tensor {i}: {m}"
+            got,
+            want,
+            rtol=rtol,
+            atol=atol,
+            equal_nan=True,
+            msg=lambda m, i=index: f"tensor {i}: {m}",
         )

@@ -1,0 +1,46 @@
+# Each target sets up what it needs, in build/ and .venv/.
+MAKEFLAGS += --no-print-directory
+PYTHON ?= python3
+JOBS ?= $(shell nproc)
+
+VENV_PYTHON = .venv/bin/python
+STAGED = PYTHONPATH=$(CURDIR)/build/python
+C_FILES = $(shell find include src python tests examples -name '*.[ch]' -o -name '*.cu' -o -name '*.cuh')
+# Kernel templates compile only behind a generated header.
+TIDY_FILES = $(wildcard src/*/*.c python/extension/*.c examples/*.c)
+
+.PHONY: build venv test lint format bench clean
+
+build: venv
+	cmake -S . -B build -DPython_EXECUTABLE=$(CURDIR)/$(VENV_PYTHON) --log-level=WARNING $(CMAKE_FLAGS)
+	cmake --build build --parallel $(JOBS)
+
+venv: .venv/requirements.txt
+
+# Written last, so that an interrupted install starts again.
+.venv/requirements.txt: pyproject.toml
+	test -x $(VENV_PYTHON) || $(PYTHON) -m venv .venv
+	$(VENV_PYTHON) -m pip install --quiet 'pip>=25.1'
+	$(VENV_PYTHON) -m pip install --group dev
+	$(VENV_PYTHON) -m pip freeze > $@
+
+test: build
+	ctest --test-dir build --parallel $(JOBS) --output-on-failure
+	$(STAGED) BALUN_CACHE_DIR=$(CURDIR)/build/kernel-cache $(VENV_PYTHON) -m pytest -q -n $(JOBS)
+
+lint: build
+	clang-format --dry-run --Werror $(C_FILES)
+	printf '%s\n' $(TIDY_FILES) | xargs -P $(JOBS) -n 4 clang-tidy -p build --quiet
+	.venv/bin/ruff check
+	.venv/bin/ruff format --check
+	.venv/bin/mypy
+
+format: venv
+	clang-format -i $(C_FILES)
+	.venv/bin/ruff format
+
+bench: build
+	build/bin/balun bench $(BENCH_FLAGS)
+
+clean:
+	rm -rf build
