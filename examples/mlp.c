@@ -18,8 +18,10 @@ static balun_program *build_layer(void) {
     check(balun_program_create(&p));
     const balun_value batch = balun_size(p, "batch");
     const balun_value features = balun_integer(p, FEATURES), units = balun_integer(p, UNITS);
-    const balun_value x = balun_input(p, "x", "f32", balun_list(p, (balun_value[]){batch, features}, 2));
-    const balun_value w = balun_input(p, "w", "f32", balun_list(p, (balun_value[]){features, units}, 2));
+    const balun_value x =
+        balun_input(p, "x", "f32", balun_list(p, (balun_value[]){batch, features}, 2));
+    const balun_value w =
+        balun_input(p, "w", "f32", balun_list(p, (balun_value[]){features, units}, 2));
     const balun_value b = balun_input(p, "b", "f32", balun_list(p, &units, 1));
     const balun_value linear = balun_call(p, "addmm", (balun_value[]){b, x, w}, 3);
     check(balun_output(p, balun_call(p, "relu", &linear, 1))); /* Reports any failure above. */

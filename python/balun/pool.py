@@ -11,7 +11,7 @@ import threading
 import time
 
 import torch
-from torch._C._dynamo import guards
+from torch._C._dynamo.guards import _empty_strided_cpu  # type: ignore[attr-defined]
 
 from balun import _core
 
@@ -114,5 +114,5 @@ def takes(size: int) -> bool:
 def tensor(
     size: int, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype
 ) -> torch.Tensor:
-    empty: torch.Tensor = guards._empty_strided_cpu((0,), (1,), dtype)
+    empty: torch.Tensor = _empty_strided_cpu((0,), (1,), dtype)
     return empty.set_(shared.take(size), 0, shape, strides)

@@ -10,7 +10,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 from torch._C import _get_cudnn_enabled, _get_fp32_precision_getter
-from torch._C._dynamo import guards
+from torch._C._dynamo.guards import (  # type: ignore[attr-defined]
+    _empty_strided_cpu,
+    _empty_strided_cuda,
+)
 
 from balun import _core, pool, recording
 from balun.options import Options
@@ -36,7 +39,7 @@ def dense_strides(shape: Sequence[int], traced: torch.Tensor) -> tuple[int, ...]
         for stride, size in zip(traced.stride(), shape, strict=True)
     ]
     strides, step = [0] * len(shape), 1
-    for axis in sorted(reversed(range(len(shape))), key=order.__getitem__):
+    for axis in sorted(range(len(shape)), key=lambda axis: (order[axis], -axis)):
         strides[axis] = step
         step *= max(shape[axis], 1)
     return tuple(strides)
@@ -49,9 +52,9 @@ def allocator(
         size = math.prod(shape) * dtype.itemsize
         if pool.takes(size):
             return partial(pool.tensor, size, shape, strides, dtype)
-        return partial(guards._empty_strided_cpu, shape, strides, dtype)
+        return partial(_empty_strided_cpu, shape, strides, dtype)
     if torch.cuda.device_count() == 1:  # This quicker call can only use the current device.
-        return partial(guards._empty_strided_cuda, shape, strides, dtype)
+        return partial(_empty_strided_cuda, shape, strides, dtype)
     return partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)
 
 

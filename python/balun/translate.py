@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 from torch._ops import OpOverload
+from torch.utils._pytree import tree_leaves
 
 from balun import _core
 
@@ -90,6 +91,9 @@ def literal(value: Any, refer: Callable[[fx.Node], str]) -> str:
 def statement(node: fx.Node, name: str, refer: Callable[[fx.Node], str]) -> str:
     """The line that defines ``name`` as ``node``. ``refer`` spells the nodes that it uses."""
     target = node.target
+    if target is torch.sym_sum:
+        terms = [literal(term, refer) for term in tree_leaves(node.args)]
+        return f"{name} = {' + '.join(terms)}"
     if target not in FORMS and not (isinstance(target, OpOverload) and target.namespace == "aten"):
         raise _core.Unsupported("it is not an ATen operator")
     arguments = [literal(argument, refer) for argument in node.args]

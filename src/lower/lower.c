@@ -129,7 +129,7 @@ static Value evaluate(const Lowering *lowering, const Term *term) {
         return integer_value(
             calculate(&first, (char)term->integer, &lowering->values[term->parts[1]]));
     case TERM_ITEM:
-        DEMAND(term->integer < first.count, "there is no item %lld among %d results",
+        DEMAND(first.items && term->integer < first.count, "there is no item %lld among %d results",
                (long long)term->integer, first.count);
         return first.items[term->integer];
     case TERM_SIZE: return integer_value(bound_size(lowering->options, term->name));

@@ -49,6 +49,7 @@ Value lower_pointwise(const Call *call) {
     for (int i = 0; i < call->count; i++)
         if (call->arg[i].kind != VALUE_NONE && call->arg[i].kind != VALUE_STRING)
             x[i] = operand_as(g, &call->arg[i], working, shape);
+    REQUIRE(x[0]);
     Node *result = (call->row->formula ? call->row->formula : primitive)(call, x);
     return tensor_value(result->dtype == BOOL ? result : ir_cast(g, result, dtype));
 }

@@ -5,8 +5,8 @@
 
 static void expect_failure(balun_status status, balun_status wanted, const char *words) {
     if (status != wanted || !strstr(balun_error_message(), words))
-        fail(BALUN_INTERNAL, "expected status %d with \"%s\", but got %d with \"%s\"", wanted, words,
-             status, status ? balun_error_message() : "");
+        fail(BALUN_INTERNAL, "expected status %d with \"%s\", but got %d with \"%s\"", wanted,
+             words, status, status ? balun_error_message() : "");
 }
 
 #define EXPECT_INVALID(call, words) expect_failure(call, BALUN_INVALID, words)
@@ -57,7 +57,8 @@ static void test_nested_calls_comments_and_taken_names(void) {
                                     "output mul( relu(t3) ,2.)");
     const char *printed;
     succeed(balun_program_print(program, &printed));
-    EXPECT(!strcmp(printed, "balun 1\ninput t3: f32[2]\nt3_1 = relu(t3)\nt5 = mul(t3_1, 2.0)\noutput t5\n"));
+    EXPECT(!strcmp(printed,
+                   "balun 1\ninput t3: f32[2]\nt3_1 = relu(t3)\nt5 = mul(t3_1, 2.0)\noutput t5\n"));
     balun_program_free(program);
 }
 
@@ -124,7 +125,8 @@ static void test_bad_programs_are_told_the_line_and_the_rule(void) {
     };
     for (int i = 0; i < COUNT_OF(programs); i++)
         expect_failure(inferred(programs[i].text, NULL, NULL),
-                       programs[i].unsupported ? BALUN_UNSUPPORTED : BALUN_INVALID, programs[i].words);
+                       programs[i].unsupported ? BALUN_UNSUPPORTED : BALUN_INVALID,
+                       programs[i].words);
 }
 
 static void test_builder_keeps_its_first_failure(void) {
@@ -139,7 +141,9 @@ static void test_builder_keeps_its_first_failure(void) {
 }
 
 static void test_builder_refuses_bad_values(void) {
-    static const char *const messages[] = {"7 is not a value", "is null", "negative length", "one of + - * /", "cannot be negative", "more than 32 deep"};
+    static const char *const messages[] = {"7 is not a value",   "is null",
+                                           "negative length",    "one of + - * /",
+                                           "cannot be negative", "more than 32 deep"};
     for (int i = 0; i < COUNT_OF(messages); i++) {
         balun_program *p;
         succeed(balun_program_create(&p));
@@ -164,12 +168,15 @@ static void test_builder_spells_every_kind_of_value(void) {
     succeed(balun_program_create(&p));
     const balun_value size = balun_arithmetic(p, balun_size(p, "n"), '*', balun_integer(p, 2));
     const balun_value x = balun_input(p, "x", "f32", balun_list(p, &size, 1));
-    const balun_value arguments[] = {x, balun_real(p, 1.0 / 3), balun_none(p), balun_boolean(p, true), balun_keyword(p, "dtype", balun_string(p, "f64"))};
+    const balun_value arguments[] = {x, balun_real(p, 1.0 / 3), balun_none(p),
+                                     balun_boolean(p, true),
+                                     balun_keyword(p, "dtype", balun_string(p, "f64"))};
     succeed(balun_update(p, x, balun_item(p, balun_call(p, "f", arguments, 5), 1)));
     const char *text;
     succeed(balun_program_print(p, &text));
-    EXPECT(!strcmp(text, "balun 1\nsize n\ninput x: f32[n * 2]\n"
-                         "t10 = f(x, 0.3333333333333333, none, true, dtype=\"f64\")\nupdate x = t10.1\n"));
+    EXPECT(!strcmp(
+        text, "balun 1\nsize n\ninput x: f32[n * 2]\n"
+              "t10 = f(x, 0.3333333333333333, none, true, dtype=\"f64\")\nupdate x = t10.1\n"));
     EXPECT(balun_program_input_count(p) == 1 && balun_program_output_count(p) == 0);
     balun_program_free(p);
 }
@@ -207,12 +214,15 @@ static void test_bad_options(void) {
     };
     for (int i = 0; i < COUNT_OF(cases); i++)
         EXPECT_INVALID(inferred(text, &cases[i].options, NULL), cases[i].words);
-    expect_failure(inferred(text, &(balun_options){.inputs = &repeated}, NULL), BALUN_UNSUPPORTED, "updated input 'x'");
+    expect_failure(inferred(text, &(balun_options){.inputs = &repeated}, NULL), BALUN_UNSUPPORTED,
+                   "updated input 'x'");
 }
 
 static void check_runs(balun_device device) {
-    balun_program *program = parsed(X "s = cumsum(x, 1)\noutput mul(s, sum(s))\nupdate x = flip(x, 0)");
-    const balun_options options = {device, .outputs = &(balun_layout){(int64_t[]){1, 2}, 8}, .report_sources = true};
+    balun_program *program =
+        parsed(X "s = cumsum(x, 1)\noutput mul(s, sum(s))\nupdate x = flip(x, 0)");
+    const balun_options options = {device, .outputs = &(balun_layout){(int64_t[]){1, 2}, 8},
+                                   .report_sources = true};
     balun_executable *executable;
     succeed(balun_compile(program, &options, &executable));
     balun_program_free(program);
@@ -268,7 +278,8 @@ int main(int argc, char **argv) {
                      TEST(test_nested_calls_comments_and_taken_names),
                      TEST(test_sizes_are_inferred_for_each_binding),
                      TEST(test_bad_programs_are_told_the_line_and_the_rule),
-                     TEST(test_builder_keeps_its_first_failure), TEST(test_builder_refuses_bad_values),
+                     TEST(test_builder_keeps_its_first_failure),
+                     TEST(test_builder_refuses_bad_values),
                      TEST(test_builder_spells_every_kind_of_value), TEST(test_null_handles),
                      TEST(test_bad_options), TEST(test_runs_in_the_reference_mode),
                      TEST(test_runs_on_the_cpu), TEST(test_absent_gpu_is_an_error));
