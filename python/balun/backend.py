@@ -26,7 +26,9 @@ DECOMPOSED = """
     pixel_shuffle pixel_unshuffle channel_shuffle rot90 trace addr count_nonzero nansum
     heaviside logit sinc deg2rad rad2deg
 """
-DECOMPOSITIONS: Any = get_decompositions([getattr(torch.ops.aten, name) for name in DECOMPOSED.split()])
+DECOMPOSITIONS: Any = get_decompositions(
+    [getattr(torch.ops.aten, name) for name in DECOMPOSED.split()]
+)
 
 
 def backend(

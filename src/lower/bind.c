@@ -4,10 +4,18 @@
 
 #include <string.h>
 
-static const Operator *const tables[] = {
-    view_operators,     matmul_operators,      pointwise_operators, activation_operators,
-    assembly_operators, convolution_operators, norm_operators,      reduction_operators,
-    pool_operators,     fill_operators,
+const Operator *const operator_tables[] = {
+    view_operators,
+    matmul_operators,
+    pointwise_operators,
+    activation_operators,
+    assembly_operators,
+    convolution_operators,
+    norm_operators,
+    reduction_operators,
+    pool_operators,
+    fill_operators,
+    NULL,
 };
 
 typedef struct Parameter {
@@ -102,8 +110,8 @@ static bool bind_row(Call *call, const Operator *row, const Value *arguments, in
 
 void call_bind(Call *call, const char *name, const Value *arguments, int count) {
     Text forms = {.arena = call->graph->arena};
-    for (int table = 0; table < COUNT_OF(tables); table++) {
-        for (const Operator *row = tables[table]; row->name; row++) {
+    for (const Operator *const *table = operator_tables; *table; table++) {
+        for (const Operator *row = *table; row->name; row++) {
             if (*row->name != *name || strcmp(row->name, name) != 0)
                 continue;
             if (bind_row(call, row, arguments, count))

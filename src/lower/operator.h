@@ -64,6 +64,8 @@ extern const Operator pointwise_operators[], activation_operators[], view_operat
     assembly_operators[], fill_operators[], reduction_operators[], norm_operators[],
     matmul_operators[], convolution_operators[], pool_operators[];
 
+extern const Operator *const operator_tables[]; /* All of those, then null. */
+
 /* Finds the row and fills in the rest of `call`. */
 void call_bind(Call *call, const char *name, const Value *arguments, int count);
 

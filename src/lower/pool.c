@@ -149,6 +149,7 @@ static Node *maximum_position(const Pool *pool, Node *windows) {
     double place = 1;
     for (int i = pool->spatial - 1; i >= 0; i--) {
         const Window *window = &pool->window[i];
+        REQUIRE(window->dilation > 0);
         Node *own_tap = ir_binary(g, OP_REM, tap, like(g, tap, (double)window->taps));
         Node *origin =
             times(g, positions(g, pool->result, pool->outer + i), (double)window->stride);
