@@ -156,7 +156,8 @@ def compare(console: Console, paths: list[Path]) -> int:
             by_problem[run.problem].append(run)
     # Beside a record, the rest of a baseline's hundreds of problems are of no interest.
     recorded = {p: runs for p, runs in by_problem.items() if any(run.environment for run in runs)}
-    rows, notes = [], []
+    rows: list[list[object]] = []
+    notes: list[str] = []
     for problem, runs in (recorded or by_problem).items():
         notes += [
             f"{problem}: {r.contender} ({r.file}) did not pass" for r in runs if not r.seconds

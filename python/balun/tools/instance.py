@@ -83,7 +83,7 @@ def instantiate(problem: Problem, settings: Settings) -> Instance:
 
 
 def interpolate(least: Needs, most: Needs, given: int, batch: int) -> Needs:
-    """Needs between two batch sizes. They grow linearly or faster, so this errs on the high side."""
+    """Needs between two batch sizes. They grow at least linearly, so this errs high."""
 
     def between(low: int, high: int) -> int:
         return low + (high - low) * (batch - SMALLEST_BATCH) // (given - SMALLEST_BATCH)

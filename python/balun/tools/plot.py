@@ -1,6 +1,7 @@
 """The picture of a benchmark: speed-ups, and a roofline."""
 
 from pathlib import Path
+from typing import Any
 
 import matplotlib as mpl
 from matplotlib.axes import Axes
@@ -12,7 +13,7 @@ from balun.tools.tables import plain, title
 
 MOST_NAMED_ROWS = 15
 PEER_COLOURS = ("#9aa5b1", "#1f6fb2", "#e08e2b", "#3f9b6d", "#8e5ea2")
-STYLE = {
+STYLE: Any = {
     "text.parse_math": False,  # Names from users' files stay text.
     "axes.spines.top": False,
     "axes.spines.right": False,

@@ -187,7 +187,7 @@ def record_of(result: Result, name: str) -> Document:
     spec = outcome_of(result, result["contenders"][name])
     spec |= {f"{key}Digest": digest(part) for key, part in parts.items()}
     labels = {
-        "problem": WORKLOADS.get(result["problem"], result["problem"])[:200],
+        "problem": (WORKLOADS.get(result["problem"]) or result["problem"])[:200],
         "contender": name,
         "dtype": result["dtype"],
         "precision": precision_of(result),

@@ -2,7 +2,7 @@
 
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -67,7 +67,7 @@ def time_on_cuda(call: Call, trials: int = CUDA_TRIALS) -> list[float]:
     return list(times)
 
 
-def time_interleaved(calls: dict[str, Call], budget: float) -> dict[str, list[float]]:
+def time_interleaved(calls: Mapping[str, Call], budget: float) -> dict[str, list[float]]:
     """Spend `budget` on each warm call. Whichever has had least goes next, so drift hits all."""
     samples: dict[str, list[float]] = {name: [] for name in calls}
     spent = dict.fromkeys(calls, 0.0)
