@@ -66,6 +66,7 @@ def test_cpu_contenders_take_turns_within_their_budgets(monkeypatch):
     assert order == [1, 4, 1, 1, 1, 1, 4, 1, 1, 1, 4]
 
 
+@pytest.mark.cuda
 @needs_gpu
 def test_a_real_side_stream_is_refused_unless_it_is_joined():
     side, x = torch.cuda.Stream(), torch.rand(4096, 4096, device="cuda")
@@ -82,6 +83,7 @@ def test_a_real_side_stream_is_refused_unless_it_is_joined():
         timing.time_on_cuda(lambda: call(False), trials=10)
 
 
+@pytest.mark.cuda
 @needs_gpu
 def test_measuring_ceilings_leaves_the_precision_alone():
     before = machine.precision("cuda")

@@ -159,9 +159,8 @@ def present(options: argparse.Namespace, results: list[Result]) -> None:
 
         for result in results:
             if "explanation" in result and not options.json:
-                print(
-                    f"{tables.plain(tables.title(result))}: {Explanation(**result['explanation'])}\n"
-                )
+                explanation = Explanation(**result["explanation"])
+                print(f"{tables.plain(tables.title(result))}: {explanation}\n")
     elif options.command == "check":
         if any(result.get("checks") for result in results):
             tables.print_checks(console, results)

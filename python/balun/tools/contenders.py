@@ -1,6 +1,7 @@
 """Each way of running a model, at its best ordinary settings."""
 
 import io
+from importlib import import_module
 from importlib.metadata import version
 from importlib.util import find_spec
 from typing import Any
@@ -60,7 +61,8 @@ def onnxruntime_session(instance: Instance) -> Function:
         raise UsageError("ONNX Runtime is a peer on CPU only")
     if not (find_spec("onnxruntime") and find_spec("onnx")):
         raise UsageError("ONNX Runtime is missing; run `pip install onnxruntime onnx`")
-    import onnxruntime
+
+    onnxruntime = import_module("onnxruntime")
 
     def tensors_of(tree: Any) -> list[torch.Tensor]:
         return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, torch.Tensor)]

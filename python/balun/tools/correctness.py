@@ -327,9 +327,12 @@ def closeness(got: Tensor, want: Tensor) -> tuple[float, bool, bool]:
         return max(gaps), False, False
     rtol, working = tolerance(want.dtype), torch.promote_types(want.dtype, torch.float32)
     largest = excess = squares = 0.0
+    # Reused, since the system takes longer to map a fresh temporary than we take to fill it.
+    gap, magnitude = (want.new_empty(0, dtype=working) for _ in range(2))
     for a, b in pieces(got, want):
-        a, b = a.to(working), b.to(working)
-        difference, size = (a - b).abs(), b.abs()
+        difference = torch.sub(a, b.to(working), out=gap.resize_(a.shape))
+        size = magnitude.resize_(a.shape).copy_(b)
+        difference, size = (t.abs() if t.is_complex() else t.abs_() for t in (difference, size))
         if not math.isfinite(worst := float(difference.max())):
             difference = difference.nan_to_num(math.inf, math.inf).masked_fill(identical(a, b), 0)
             size, worst = size.nan_to_num(0, 0), float(difference.max())

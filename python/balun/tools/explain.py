@@ -35,7 +35,8 @@ class Explanation:
         )
         for number, report in enumerate(self.reports, 1):
             yield ""
-            yield f"segment {number} on {report['device']}, workspace {amount(report['workspace_bytes'])}"
+            workspace = amount(report["workspace_bytes"])
+            yield f"segment {number} on {report['device']}, workspace {workspace}"
             for index, kernel in enumerate(report["kernels"], 1):
                 yield from kernel_lines(index, kernel)
             yield from section("rewrites and declined fusions", counted(report["notes"]))

@@ -126,7 +126,8 @@ def setting(result: Result) -> Iterable[str]:
     machine = result["machine"]
     threads = f", {machine['threads']} threads" if "threads" in machine else ""
     precision = ", ".join(f"{op} {value}" for op, value in result["precision"].items())
-    yield f"{machine['product']}{threads}; PyTorch {machine['torch']}; {result['dtype']}; {precision}"
+    software = f"PyTorch {machine['torch']}; {result['dtype']}; {precision}"
+    yield f"{machine['product']}{threads}; {software}"
     yield "Ceilings: " + ", ".join(
         f"{name} {amount(rate, 'B/s' if name in ('copy', 'fill', 'read') else 'FLOP/s')}"
         for name, rate in result["ceilings"].items()
