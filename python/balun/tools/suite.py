@@ -20,6 +20,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
+import balun
 from balun.tools.errors import is_out_of_memory, one_line
 from balun.tools.problems import Problem
 from balun.tools.settings import Settings
@@ -141,8 +142,8 @@ def cache_folder() -> Path:
 
 def journal_for(command: str, problems: list[Problem], settings: Settings) -> Path:
     """Where an unfinished run keeps its results. Any change to it, or to Balun, starts afresh."""
-    package = Path(__file__).parent.parent
-    files = [p.path for p in problems] + sorted([*package.rglob("*.py"), *package.rglob("*.so")])
+    package = (file for folder in balun.__path__ for file in Path(folder).rglob("*.*"))
+    files = [p.path for p in problems] + sorted(f for f in package if f.suffix in (".py", ".so"))
     key = repr((command, settings, [(file, file.stat().st_mtime_ns) for file in files]))
     cache_folder().mkdir(mode=0o700, parents=True, exist_ok=True)
     return cache_folder() / f"unfinished-{hashlib.sha256(key.encode()).hexdigest()[:16]}.jsonl"
