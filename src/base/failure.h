@@ -18,8 +18,9 @@ _Noreturn void fail(balun_status status, const char *format, ...) PRINTF_LIKE(2)
 
 /* States an invariant of Balun's own, without aborting the host when it is broken. */
 #define REQUIRE(condition)                                                                         \
-    ((condition) ? (void)0                                                                         \
-                 : fail(BALUN_INTERNAL, "internal error in %s: %s does not hold; please report it", \
-                        __func__, #condition))
+    ((condition)                                                                                   \
+         ? (void)0                                                                                 \
+         : fail(BALUN_INTERNAL, "internal error in %s: %s does not hold; please report it",        \
+                __func__, #condition))
 
 #endif

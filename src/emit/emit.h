@@ -30,13 +30,18 @@ typedef struct Launch {
     const char *source;
     const Operand *operands;
     int operand_count;
-    int kernel;         /* Its position in the plan. */
+    int kernel;          /* Its position in the plan. */
     int64_t geometry[4]; /* The back end's own. */
 } Launch;
+
+typedef struct Source {
+    const char *key, *text;
+} Source;
 
 typedef struct Schedule {
     Plan *plan;
     LIST(Launch) launches;
+    LIST(Source) sources; /* Each distinct one: launches with equal sources share the pointer. */
 } Schedule;
 
 /* A hook's parameter: a row-major position within some axes. With no axes it is ignored. */
@@ -102,7 +107,7 @@ Launch *emitter_finish(Emitter *emitter, const char *variant, const char *prelud
 
 /* Questions that choose a frame. `node` is what a load hook would load, or NULL for the store. */
 typedef struct LaneFit {
-    double cost; /* Elements moved, each weighted by how far apart its lanes lie. */
+    double cost;  /* Elements moved, each weighted by how far apart its lanes lie. */
     bool regular; /* Whether every access has a constant stride from lane to lane. */
     int width;    /* The widest aligned vector, up to 4, that suits the accesses that matter. */
 } LaneFit;

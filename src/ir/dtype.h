@@ -16,7 +16,9 @@ typedef union Scalar {
 const char *dtype_name(DType dtype); /* "f32" */
 int dtype_size(DType dtype);
 
-static inline bool dtype_is_float(DType dtype) { return dtype >= F16; }
+static inline bool dtype_is_float(DType dtype) {
+    return dtype >= F16;
+}
 
 /* The type that kernels hold a value in: BOOL, I64, F32 or F64. */
 static inline DType dtype_in_registers(DType dtype) {

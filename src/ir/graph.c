@@ -79,14 +79,17 @@ static Node *computed(Graph *graph, Node prototype, Node *const *args, int count
 }
 
 Node *ir_input(Graph *graph, DType dtype, Shape shape, Layout layout) {
-    Node *node = ir_intern(graph, &(Node){.kind = NODE_INPUT, .dtype = dtype, .shape = shape,
-                                          .index = graph->inputs.count});
+    Node *node = ir_intern(
+        graph,
+        &(Node){.kind = NODE_INPUT, .dtype = dtype, .shape = shape, .index = graph->inputs.count});
     PUSH(graph->arena, graph->inputs, (Input){node, layout});
     return node;
 }
 
 Node *ir_const(Graph *graph, DType dtype, Shape shape, Scalar value) {
-    return ir_intern(graph, &(Node){.kind = NODE_CONST, .dtype = dtype, .shape = shape,
+    return ir_intern(graph, &(Node){.kind = NODE_CONST,
+                                    .dtype = dtype,
+                                    .shape = shape,
                                     .value = scalar_cast(value, dtype, dtype)});
 }
 
@@ -95,7 +98,8 @@ Node *ir_full(Graph *graph, DType dtype, Shape shape, double value) {
 }
 
 Node *ir_iota(Graph *graph, int64_t length) {
-    return computed(graph, (Node){.kind = NODE_IOTA, .dtype = I64, .shape = SHAPE(length)}, NULL, 0);
+    return computed(graph, (Node){.kind = NODE_IOTA, .dtype = I64, .shape = SHAPE(length)}, NULL,
+                    0);
 }
 
 Node *ir_cast(Graph *graph, Node *x, DType dtype) {
@@ -132,8 +136,8 @@ Node *ir_ternary(Graph *graph, Op op, Node *a, Node *b, Node *c) {
 }
 
 Node *ir_concat(Graph *graph, Node *const *parts, int count, int axis) {
-    Node concat = {.kind = NODE_CONCAT, .dtype = parts[0]->dtype, .shape = parts[0]->shape,
-                   .axis = axis};
+    Node concat = {
+        .kind = NODE_CONCAT, .dtype = parts[0]->dtype, .shape = parts[0]->shape, .axis = axis};
     Node **filled = NEW_ARRAY(graph->arena, Node *, count);
     int kept = 0;
     concat.shape.dim[axis] = 0;
@@ -151,7 +155,10 @@ static bool accumulates(DType dtype) {
 
 Node *ir_reduce(Graph *graph, Reducer reducer, Node *x, int axes) {
     REQUIRE(axes >= 0 && axes <= x->shape.rank && accumulates(x->dtype));
-    Node reduce = {.kind = NODE_REDUCE, .dtype = x->dtype, .shape = x->shape, .axes = axes,
+    Node reduce = {.kind = NODE_REDUCE,
+                   .dtype = x->dtype,
+                   .shape = x->shape,
+                   .axes = axes,
                    .reducer = reducer};
     reduce.shape.rank -= axes;
     if (node_elements(&reduce) > 0 && node_elements(x) == 0) {
@@ -165,16 +172,16 @@ Node *ir_reduce(Graph *graph, Reducer reducer, Node *x, int axes) {
 
 Node *ir_scan(Graph *graph, Reducer reducer, Node *x, int axis) {
     REQUIRE(axis < x->shape.rank && reducer_results(reducer) == 1 && accumulates(x->dtype));
-    const Node scan = {.kind = NODE_SCAN, .dtype = x->dtype, .shape = x->shape, .axis = axis,
-                       .reducer = reducer};
+    const Node scan = {
+        .kind = NODE_SCAN, .dtype = x->dtype, .shape = x->shape, .axis = axis, .reducer = reducer};
     return computed(graph, scan, &x, 1);
 }
 
 Node *ir_contract(Graph *graph, Node *a, Node *b, int axes, bool tf32) {
     REQUIRE(shape_equal(&a->shape, &b->shape) && axes <= a->shape.rank);
     REQUIRE(a->dtype == b->dtype && accumulates(a->dtype) && (!tf32 || a->dtype == F32));
-    Node contract = {.kind = NODE_CONTRACT, .dtype = a->dtype, .shape = a->shape, .axes = axes,
-                     .tf32 = tf32};
+    Node contract = {
+        .kind = NODE_CONTRACT, .dtype = a->dtype, .shape = a->shape, .axes = axes, .tf32 = tf32};
     contract.shape.rank -= axes;
     if (node_elements(a) == 0)
         return ir_full(graph, a->dtype, contract.shape, 0);
@@ -202,8 +209,10 @@ Node *ir_loop(Graph *graph, Shape shape, const Cell *cell, Node *const *args) {
 Node *ir_result(Graph *graph, Node *tuple, int index) {
     REQUIRE(node_is_tuple(tuple) && index < node_results(tuple));
     const bool position = tuple->kind == NODE_REDUCE && tuple->reducer != REDUCE_MOMENTS && index;
-    const Node result = {.kind = NODE_RESULT, .dtype = position ? I64 : tuple->dtype,
-                         .shape = tuple->shape, .index = index};
+    const Node result = {.kind = NODE_RESULT,
+                         .dtype = position ? I64 : tuple->dtype,
+                         .shape = tuple->shape,
+                         .index = index};
     return computed(graph, result, &tuple, 1);
 }
 

@@ -145,7 +145,9 @@ bool *graph_live_nodes(const Graph *graph, Arena *arena);
 /* Adds a line to the notes, unless it is there already. */
 void graph_note(Graph *graph, const char *note);
 
-static inline int64_t node_elements(const Node *node) { return shape_elements(&node->shape); }
+static inline int64_t node_elements(const Node *node) {
+    return shape_elements(&node->shape);
+}
 
 static inline int node_results(const Node *node) {
     if (node->kind == NODE_LOOP)

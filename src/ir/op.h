@@ -76,6 +76,8 @@ typedef enum Reducer {
 
 const char *reducer_name(Reducer reducer);
 
-static inline int reducer_results(Reducer reducer) { return reducer >= REDUCE_MOMENTS ? 2 : 1; }
+static inline int reducer_results(Reducer reducer) {
+    return reducer >= REDUCE_MOMENTS ? 2 : 1;
+}
 
 #endif

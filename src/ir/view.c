@@ -41,8 +41,13 @@ Node *ir_padded_view(Graph *graph, Node *x, Shape shape, const Affine *index, Sc
             composed[row] = affine_compose(&x->view[row], x->shape.rank, rows);
         return ir_padded_view(graph, x->args[0], shape, composed, x->value);
     }
-    return ir_intern(graph, &(Node){.kind = NODE_VIEW, .dtype = x->dtype, .shape = shape,
-                                    .arg_count = 1, .args = &x, .view = rows, .padded = padded,
+    return ir_intern(graph, &(Node){.kind = NODE_VIEW,
+                                    .dtype = x->dtype,
+                                    .shape = shape,
+                                    .arg_count = 1,
+                                    .args = &x,
+                                    .view = rows,
+                                    .padded = padded,
                                     .value = padded ? fill : (Scalar){0}});
 }
 
@@ -90,8 +95,11 @@ Node *ir_reshape(Graph *graph, Node *x, Shape shape) {
     int from_axis = 0, to_axis = 0;
     while (next_reshape_run(&x->shape, &from_axis, &from, &shape, &to_axis, &to)) {
         if (from.count > 1)
-            return ir_intern(graph, &(Node){.kind = NODE_RESHAPE, .dtype = x->dtype,
-                                            .shape = shape, .arg_count = 1, .args = &x});
+            return ir_intern(graph, &(Node){.kind = NODE_RESHAPE,
+                                            .dtype = x->dtype,
+                                            .shape = shape,
+                                            .arg_count = 1,
+                                            .args = &x});
         int64_t step = 1;
         for (int i = to.count - 1; i >= 0; i--) {
             index[from.axis[0]].step[to.axis[i]] = step;

@@ -40,7 +40,7 @@ typedef struct Kernel {
     /* What the template computes and passes to the store hook as the root's value. It is the root
      * itself, but for a contraction that runs as a reduce. A map has only the store hook. */
     Node *work;
-    Node *condition; /* If set, the kernel does nothing unless this BOOL scalar is true. */
+    Node *condition;       /* If set, the kernel does nothing unless this BOOL scalar is true. */
     LIST(Node *) epilogue; /* The root first, in order of id. */
     LIST(Store) stores;
 } Kernel;

@@ -1,0 +1,315 @@
+/* Prints a trace as a C function, in the words of kernels/README.md. */
+#include "emit/hook.h"
+
+#include "base/integers.h"
+
+#include <inttypes.h>
+#include <math.h>
+
+typedef struct Spelling {
+    const char *scalar, *vector, *prefix;
+} Spelling;
+
+static Spelling spelling(DType dtype) {
+    switch (dtype_in_registers(dtype)) {
+    case BOOL: return (Spelling){"mask", "vb", "b"};
+    case I64: return (Spelling){"i64", "vl", "i"};
+    case F64: return (Spelling){"double", "vd", "d"};
+    default: return (Spelling){"float", "vf", "v"};
+    }
+}
+
+static const char *memory_type(DType dtype) {
+    return dtype == BOOL ? "boolean" : dtype_name(dtype);
+}
+
+typedef enum IndexForm {
+    FIRST_LANE = 0,
+    ANY_LANE = 1, /* Inside FOR_LANES. */
+    WIDE = 2,     /* In 64 bits, whatever idx is. */
+} IndexForm;
+
+static void print_index(Emitter *emitter, const Index *index, int64_t shift, IndexForm form);
+
+static void print_quotient(Emitter *emitter, const Variable *variable, IndexForm form) {
+    text_add(&emitter->hooks, "QUOTIENT(");
+    print_index(emitter, variable->dividend, 0, form & ANY_LANE);
+    text_add(&emitter->hooks, ", %" PRId64 ")", variable->divisor);
+}
+
+static void print_index(Emitter *emitter, const Index *index, int64_t shift, IndexForm form) {
+    Text *text = &emitter->hooks;
+    const int64_t offset = index->offset + shift;
+    int64_t largest = magnitude(offset);
+    for (int i = 0; i < index->count; i++) {
+        const Variable *variable = index->term[i].variable;
+        const int64_t factor = index->term[i].factor;
+        largest += magnitude(factor) * variable->range.high;
+        text_add(text, "%s%s", factor < 0 ? (i ? " - " : "-") : (i ? " + " : ""),
+                 form & WIDE ? "(i64)" : "");
+        if (variable->motion == IRREGULAR)
+            print_quotient(emitter, variable, form);
+        else if (variable->dividend)
+            text_add(text, "q%d", variable->number);
+        else
+            text_add(text, variable->motion == STEPS && form & ANY_LANE ? "(%s + lane)" : "%s",
+                     variable->name);
+        if (magnitude(factor) != 1)
+            text_add(text, " * %" PRId64, magnitude(factor));
+    }
+    if (!index->count)
+        text_add(text, "%" PRId64, offset);
+    else if (offset)
+        text_add(text, " %c %" PRId64, offset < 0 ? '-' : '+', magnitude(offset));
+    if (!(form & WIDE))
+        emitter->largest_index = max_of(emitter->largest_index, largest);
+}
+
+static void mark_used(const Index *index, bool *used) {
+    for (int i = 0; i < index->count; i++) {
+        const Variable *variable = index->term[i].variable;
+        if (!used[variable->number] && variable->dividend)
+            mark_used(variable->dividend, used);
+        used[variable->number] = true;
+    }
+}
+
+static void print_variables(Emitter *emitter, const Trace *trace) {
+    const Indexer *indexer = &trace->indexer;
+    bool *used = NEW_ARRAY(indexer->arena, bool, indexer->variables.count);
+    for (int i = 0; i < trace->bounds.count; i++)
+        mark_used(trace->bounds.items[i]->index, used);
+    for (int i = 0; i < trace->accesses.count; i++)
+        mark_used(trace->accesses.items[i]->index, used);
+    for (int i = 0; i < indexer->variables.count; i++) {
+        const Variable *variable = indexer->variables.items[i];
+        if (!variable->dividend) {
+            emitter->largest_index = max_of(emitter->largest_index, variable->range.high);
+        } else if (used[i] && variable->motion == STILL) {
+            text_add(&emitter->hooks, "    const idx q%d = ", i);
+            print_quotient(emitter, variable, FIRST_LANE);
+            text_add(&emitter->hooks, ";\n");
+        }
+    }
+}
+
+static const char *live_lanes(const Trace *trace, const Bound *bound) {
+    return bound ? formatted(trace->indexer.arena, "live%d", bound->number + 1) : "live";
+}
+
+static void print_bound(Emitter *emitter, const Trace *trace, const Bound *bound) {
+    Text *text = &emitter->hooks;
+    const char *name = live_lanes(trace, bound), *within = live_lanes(trace, bound->within);
+    emitter->largest_index = max_of(emitter->largest_index, bound->extent);
+    if (index_is_regular(bound->index)) {
+        text_add(text, "    const lanes_t %s = %s & LANES_WITHIN(", name, within);
+        print_index(emitter, bound->index, 0, FIRST_LANE);
+        text_add(text, ", %" PRId64 ", %" PRId64 ");\n", index_lane_step(bound->index),
+                 bound->extent);
+    } else {
+        text_add(text, "    lanes_t %s = 0;\n    FOR_LANES(%s) %s |= (lanes_t)is_within(", name,
+                 within, name);
+        print_index(emitter, bound->index, 0, ANY_LANE);
+        text_add(text, ", %" PRId64 ") << lane;\n", bound->extent);
+    }
+}
+
+/* The first access to a buffer moves its constant offset into the pointer, so that kernels that
+ * differ only in which slice they touch have one source. */
+static void print_address(Emitter *emitter, const Access *access, IndexForm form) {
+    const int size = dtype_size(access->node->dtype);
+    const int slot = emitter_operand(emitter, access->place->buffer, access->index->offset * size,
+                                     access->stored);
+    text_add(&emitter->hooks, "(%s%s *)args->pointer[%d] + (", access->stored ? "" : "const ",
+             memory_type(access->node->dtype), slot);
+    print_index(emitter, access->index, -emitter->operands.items[slot].offset / size, form | WIDE);
+    text_add(&emitter->hooks, ")");
+}
+
+static bool kernel_writes(const Kernel *kernel, int buffer) {
+    for (int i = 0; i < kernel->stores.count; i++)
+        if (kernel->stores.items[i].place.buffer == buffer)
+            return true;
+    return false;
+}
+
+static void print_load(Emitter *emitter, const Trace *trace, const Access *access) {
+    Text *text = &emitter->hooks;
+    const char *live = live_lanes(trace, access->bound), *type = memory_type(access->node->dtype);
+    if (!access->place) {
+        text_add(text, "    FOR_LANES(%s) x%d[lane] = ", live, access->number);
+        print_index(emitter, access->index, 0, ANY_LANE | WIDE);
+        text_add(text, ";\n");
+    } else if (index_is_regular(access->index)) {
+        text_add(text, "    LOAD(x%d, %s, ", access->number, type);
+        print_address(emitter, access, FIRST_LANE);
+        text_add(text, ", %" PRId64 ", %d, %d, %s, %s);\n", index_lane_step(access->index),
+                 access_width(trace, access), access_phase(trace, access),
+                 kernel_writes(emitter->kernel, access->place->buffer) ? "false" : "true", live);
+    } else {
+        text_add(text, "    FOR_LANES(%s) x%d[lane] = read_%s(", live, access->number, type);
+        print_address(emitter, access, ANY_LANE);
+        text_add(text, ");\n");
+    }
+}
+
+static void print_store(Emitter *emitter, const Trace *trace, const Access *access) {
+    Text *text = &emitter->hooks;
+    const char *type = memory_type(access->node->dtype);
+    if (index_is_regular(access->index)) {
+        text_add(text, "    STORE(x%d, %s, ", access->number, type);
+        print_address(emitter, access, FIRST_LANE);
+        text_add(text, ", %" PRId64 ", %d, live);\n", index_lane_step(access->index),
+                 access_width(trace, access));
+    } else {
+        text_add(text, "    FOR_LANES(live) write_%s(", type);
+        print_address(emitter, access, ANY_LANE);
+        text_add(text, ", x%d[lane]);\n", access->number);
+    }
+}
+
+static void print_constant(Text *text, DType dtype, Scalar value) {
+    const char *suffix = dtype == F64 ? "" : "f";
+    if (dtype == BOOL)
+        text_add(text, "MASK(%d)", value.integer != 0);
+    else if (!dtype_is_float(dtype))
+        text_add(text, value.integer == INT64_MIN ? "(i64)%" PRIu64 "ULL" : "%" PRId64 "LL",
+                 value.integer);
+    else if (isnan(value.real))
+        text_add(text, "NOT_A_NUMBER");
+    else if (isinf(value.real))
+        text_add(text, "%sINFINITE", value.real < 0 ? "-" : "");
+    else
+        text_add(text, "%a%s", value.real, suffix);
+}
+
+static const char *cast_expression(Arena *arena, const Value *from, DType to) {
+    const DType held = dtype_in_registers(from->dtype), wanted = dtype_in_registers(to);
+    const int x = from->number;
+    if (held == wanted)
+        return formatted(arena, held == I64 ? "AT(t%d)" : "t%d", x);
+    if (wanted == BOOL)
+        return held == F32 ? formatted(arena, "v_ne(t%d, SPLAT(vf, 0.0f))", x)
+                           : formatted(arena, "EACH(vb, MASK(AT(t%d) != 0))", x);
+    if (wanted == I64)
+        return formatted(arena, held == BOOL ? "(AT(t%d) != 0)" : "i_from_real(AT(t%d))", x);
+    if (held == BOOL && wanted == F32)
+        return formatted(arena, "v_from_mask(t%d)", x);
+    return formatted(arena, held == BOOL ? "EACH(%s, (%s)(AT(t%d) != 0))" : "EACH(%s, (%s)AT(t%d))",
+                     spelling(to).vector, spelling(to).scalar, x);
+}
+
+/* A scalar expression if the result is an integer, else a vector one. */
+static const char *op_expression(Arena *arena, const Value *value) {
+    if (value->op == OP_CAST)
+        return cast_expression(arena, value->args[0], value->dtype);
+    const OpInfo *info = op_info(value->op);
+    const DType held = dtype_in_registers(value->args[info->arity - 1]->dtype);
+    const bool by_lane = held == I64 || held == F64;
+    Text call = {.arena = arena};
+    text_add(&call, "%s_%s(", spelling(held).prefix, info->name);
+    for (int i = 0; i < info->arity; i++)
+        text_add(&call, by_lane ? "%sAT(t%d)" : "%st%d", i ? ", " : "", value->args[i]->number);
+    text_add(&call, ")");
+    if (!by_lane || dtype_in_registers(value->dtype) == I64)
+        return call.chars;
+    return formatted(arena, "EACH(%s, %s)", spelling(value->dtype).vector, call.chars);
+}
+
+/* Narrow types are held wide, but wrap or round after every operation as they do in eager. */
+static void print_op(Text *text, Arena *arena, const Value *value) {
+    const char *expression = op_expression(arena, value);
+    if (dtype_in_registers(value->dtype) == I64)
+        text_add(text, "EACH(vl, (i64)(%s)%s)", dtype_name(value->dtype), expression);
+    else if ((value->dtype == F16 || value->dtype == BF16) && value->op != OP_WHERE)
+        text_add(text, "v_round_%s(%s)", dtype_name(value->dtype), expression);
+    else
+        text_add(text, "%s", expression);
+}
+
+void print_values(Text *text, const Trace *trace, const char *indent) {
+    for (int i = 0; i < trace->values.count; i++) {
+        const Value *value = trace->values.items[i];
+        const char *type = spelling(value->dtype).vector;
+        text_add(text, "%sconst %s t%d = ", indent, type, i);
+        switch (value->kind) {
+        case VALUE_ARGUMENT: text_add(text, "ARGUMENT(%s, value%d)", type, value->position); break;
+        case VALUE_PARAM: text_add(text, "params[%d]", value->position); break;
+        case VALUE_LOADED: text_add(text, "LANE(x%d)", value->access->number); break;
+        case VALUE_IN_BOUND: text_add(text, "IS_LIVE(%s)", live_lanes(trace, value->bound)); break;
+        case VALUE_OP: print_op(text, trace->indexer.arena, value); break;
+        case VALUE_CONSTANT:
+            text_add(text, "SPLAT(%s, ", type);
+            print_constant(text, value->dtype, value->constant);
+            text_add(text, ")");
+            break;
+        }
+        text_add(text, ";\n");
+    }
+}
+
+static void print_hook(Emitter *emitter, const char *name, const Frame *frame, const char *arrays,
+                       const Trace *trace) {
+    Text *text = &emitter->hooks;
+    text_add(text, "HOOK void %s(const Args *args", name);
+    for (int i = 0; i <= MAX_RANK && frame->coordinate[i].name; i++)
+        text_add(text, ", idx %s", frame->coordinate[i].name);
+    text_add(text, ", lanes_t live%s) {\n    enum { HOOK_LANES = %d };\n", arrays, frame->lanes);
+    print_variables(emitter, trace);
+    for (int i = 0; i < trace->bounds.count; i++)
+        print_bound(emitter, trace, trace->bounds.items[i]);
+    for (int i = 0; i < trace->accesses.count; i++) {
+        const Access *access = trace->accesses.items[i];
+        text_add(text, "    PACK(%s, x%d);\n", spelling(access->node->dtype).vector, i);
+        if (!access->stored)
+            print_load(emitter, trace, access);
+    }
+    text_add(text, "    EACH_LANE() {\n");
+    print_values(text, trace, "        ");
+    for (int i = 0; i < trace->accesses.count; i++)
+        if (trace->accesses.items[i]->stored)
+            text_add(text, "        LANE(x%d) = t%d;\n", i,
+                     trace->accesses.items[i]->stored->number);
+    if (trace->result)
+        text_add(text, "        RETURN(%s, result, t%d);\n", spelling(trace->result->dtype).vector,
+                 trace->result->number);
+    text_add(text, "    }\n");
+    for (int i = 0; i < trace->accesses.count; i++)
+        if (trace->accesses.items[i]->stored)
+            print_store(emitter, trace, trace->accesses.items[i]);
+    text_add(text, "}\n\n");
+}
+
+void emit_load_hook(Emitter *emitter, const char *name, Node *node, const Frame *frame) {
+    const Plan *plan = emitter->schedule->plan;
+    Arena *scratch = arena_scratch(plan->arena);
+    print_hook(emitter, name, frame,
+               formatted(scratch, ", %s *result", spelling(node->dtype).scalar),
+               trace_load(scratch, plan, node, frame));
+}
+
+void emit_store_hook(Emitter *emitter, const char *name, const Frame *frame) {
+    const Plan *plan = emitter->schedule->plan;
+    const Kernel *kernel = emitter->kernel;
+    Node *root = kernel->root;
+    Arena *scratch = arena_scratch(plan->arena);
+    Text arrays = {.arena = scratch};
+    for (int i = 0; kernel->family != FAMILY_MAP && i < node_results(root); i++) {
+        const Node *result = node_is_tuple(root) ? ir_result(plan->graph, root, i) : root;
+        text_add(&arrays, ", const %s *value%d", spelling(result->dtype).scalar, i);
+    }
+    print_hook(emitter, name, frame, text_string(&arrays),
+               trace_store(scratch, plan, kernel, frame));
+}
+
+void emit_condition_hook(Emitter *emitter, int lanes) {
+    if (!emitter->kernel->condition) {
+        text_add(&emitter->hooks, "HOOK bool enabled(const Args *args) { return true; }\n\n");
+        return;
+    }
+    emit_load_hook(emitter, "load_condition", emitter->kernel->condition, &(Frame){.lanes = lanes});
+    text_add(&emitter->hooks,
+             "HOOK bool enabled(const Args *args) {\n    mask condition[%d];\n"
+             "    load_condition(args, 1, condition);\n    return condition[0] != 0;\n}\n\n",
+             lanes);
+}

@@ -1,0 +1,13 @@
+/* The parts of a hook's text, for hooks that are put together in other ways. */
+#ifndef BALUN_EMIT_HOOK_H
+#define BALUN_EMIT_HOOK_H
+
+#include "emit/trace.h"
+
+/* Declares t0, t1... for the trace's values. */
+void print_values(Text *text, const Trace *trace, const char *indent);
+
+/* The position in Args of a pointer into `buffer`. A new one points `offset` bytes in. */
+int emitter_operand(Emitter *emitter, int buffer, int64_t offset, bool written);
+
+#endif

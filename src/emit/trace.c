@@ -1,0 +1,362 @@
+#include "emit/trace.h"
+
+#include "base/integers.h"
+#include "ir/view.h"
+
+#include <string.h>
+
+typedef struct Evaluated {
+    const Node *node;
+    const Bound *bound;
+    Point point;
+    const Value *value;
+} Evaluated;
+
+static const Value *evaluate(Trace *trace, const Node *node, const Point *point,
+                             const Bound *bound);
+
+static const Value *add_value(Trace *trace, Value value) {
+    value.number = trace->values.count;
+    const Value *copy = arena_copy(trace->indexer.arena, &value, sizeof value);
+    PUSH(trace->indexer.arena, trace->values, copy);
+    return copy;
+}
+
+static const Value *constant(Trace *trace, DType dtype, Scalar scalar) {
+    return add_value(trace, (Value){.kind = VALUE_CONSTANT, .dtype = dtype, .constant = scalar});
+}
+
+static const Value *operation(Trace *trace, Op op, DType dtype, const Value *const *args) {
+    Value value = {.kind = VALUE_OP, .dtype = dtype, .op = op};
+    for (int i = 0; i < op_info(op)->arity; i++)
+        value.args[i] = args[i];
+    return add_value(trace, value);
+}
+
+static const Value *choose(Trace *trace, const Bound *bound, const Value *inside,
+                           const Value *outside) {
+    const Value *in_bound =
+        add_value(trace, (Value){.kind = VALUE_IN_BOUND, .dtype = BOOL, .bound = bound});
+    return operation(trace, OP_WHERE, inside->dtype, (const Value *[]){in_bound, inside, outside});
+}
+
+static const Access *add_access(Trace *trace, Access access) {
+    access.number = trace->accesses.count;
+    const Access *copy = arena_copy(trace->indexer.arena, &access, sizeof access);
+    PUSH(trace->indexer.arena, trace->accesses, copy);
+    return copy;
+}
+
+static const Value *load(Trace *trace, const Node *node, const Place *place, const Index *index,
+                         const Bound *bound) {
+    const Access *access =
+        add_access(trace, (Access){.node = node, .place = place, .index = index, .bound = bound});
+    return add_value(trace, (Value){.kind = VALUE_LOADED, .dtype = node->dtype, .access = access});
+}
+
+/* Narrows *bound to 0 <= index < extent. False if no lane can be left. */
+static bool narrow(Trace *trace, const Bound **bound, const Index *index, int64_t extent) {
+    const Interval range = index_range(index);
+    if (range.high < 0 || range.low >= extent)
+        return false;
+    if (range.low >= 0 && range.high < extent)
+        return true;
+    for (int i = 0; i < trace->bounds.count; i++) {
+        const Bound *known = trace->bounds.items[i];
+        if (known->within == *bound && known->index == index && known->extent == extent) {
+            *bound = known;
+            return true;
+        }
+    }
+    const Bound narrower = {trace->bounds.count, *bound, index, extent};
+    *bound = arena_copy(trace->indexer.arena, &narrower, sizeof narrower);
+    PUSH(trace->indexer.arena, trace->bounds, *bound);
+    return true;
+}
+
+static Point origin(Trace *trace, const Shape *shape) {
+    Point point = {0};
+    for (int axis = 0; axis < shape->rank; axis++)
+        point.at[axis] = index_constant(&trace->indexer, 0);
+    return point;
+}
+
+static Point reshaped(Trace *trace, const Point *point, const Shape *from, const Shape *to) {
+    Point result = origin(trace, to);
+    Axes from_run, to_run;
+    int from_axis = 0, to_axis = 0;
+    while (next_reshape_run(from, &from_axis, &from_run, to, &to_axis, &to_run))
+        index_split(&trace->indexer, index_joined(&trace->indexer, point, from, from_run), to,
+                    to_run, &result);
+    return result;
+}
+
+static const Value *compute_view(Trace *trace, const Node *view, const Point *point,
+                                 const Bound *bound) {
+    const Node *source = view->args[0];
+    const Bound *inside = bound;
+    Point inner = {0};
+    for (int row = 0; row < source->shape.rank; row++) {
+        const int64_t extent = source->shape.dim[row];
+        const Interval reach = affine_range(&view->view[row], &view->shape);
+        inner.at[row] = index_affine(&trace->indexer, &view->view[row], point, view->shape.rank);
+        if ((reach.low < 0 || reach.high >= extent) &&
+            !narrow(trace, &inside, inner.at[row], extent))
+            return constant(trace, view->dtype, view->value);
+    }
+    const Value *value = evaluate(trace, source, &inner, inside);
+    if (inside == bound)
+        return value;
+    return choose(trace, inside, value, constant(trace, view->dtype, view->value));
+}
+
+static const Value *compute_concat(Trace *trace, const Node *concat, const Point *point,
+                                   const Bound *bound) {
+    const Value *value = NULL;
+    int64_t start = 0;
+    for (int i = 0; i < concat->arg_count; i++) {
+        const int64_t length = concat->args[i]->shape.dim[concat->axis];
+        const Bound *inside = bound;
+        Point inner = *point;
+        inner.at[concat->axis] = index_scaled(&trace->indexer, point->at[concat->axis], 1, -start);
+        if (narrow(trace, &inside, inner.at[concat->axis], length)) {
+            const Value *part = evaluate(trace, concat->args[i], &inner, inside);
+            value = value && inside != bound ? choose(trace, inside, part, value) : part;
+        }
+        start += length;
+    }
+    return value ? value : constant(trace, concat->dtype, (Scalar){0});
+}
+
+static const Value *compute_short_reduce(Trace *trace, const Node *reduce, const Point *point,
+                                         const Bound *bound) {
+    static const Op on_numbers[] = {[REDUCE_SUM] = OP_ADD,
+                                    [REDUCE_PRODUCT] = OP_MUL,
+                                    [REDUCE_MAX] = OP_MAX,
+                                    [REDUCE_MIN] = OP_MIN};
+    REQUIRE(!node_is_tuple(reduce));
+    const Op on_bool = reduce->reducer == REDUCE_MAX ? OP_OR : OP_AND;
+    const Op op = reduce->dtype == BOOL ? on_bool : on_numbers[reduce->reducer];
+    const Shape *shape = &reduce->args[0]->shape;
+    const Axes reduced = axes_range(reduce->shape.rank, shape->rank);
+    /* A sum starts from +0, so that one of negative zeros is positive, as eager's is. */
+    const Value *total =
+        reduce->reducer == REDUCE_SUM ? constant(trace, reduce->dtype, (Scalar){0}) : NULL;
+    for (int64_t i = 0; i < axes_extent(reduced, shape); i++) {
+        Point inner = *point;
+        index_split(&trace->indexer, index_constant(&trace->indexer, i), shape, reduced, &inner);
+        const Value *term = evaluate(trace, reduce->args[0], &inner, bound);
+        total = total ? operation(trace, op, reduce->dtype, (const Value *[]){total, term}) : term;
+    }
+    return total;
+}
+
+/* A node's value from its arguments, whether or not it has a place. */
+static const Value *compute(Trace *trace, const Node *node, const Point *point,
+                            const Bound *bound) {
+    switch (node->kind) {
+    case NODE_CONST: return constant(trace, node->dtype, node->value);
+    case NODE_IOTA: return load(trace, node, NULL, point->at[0], bound);
+    case NODE_VIEW: return compute_view(trace, node, point, bound);
+    case NODE_CONCAT: return compute_concat(trace, node, point, bound);
+    case NODE_REDUCE: return compute_short_reduce(trace, node, point, bound);
+    case NODE_PARAM:
+        return add_value(trace,
+                         (Value){.kind = VALUE_PARAM, .dtype = F32, .position = node->index});
+    case NODE_RESHAPE: {
+        const Point inner = reshaped(trace, point, &node->shape, &node->args[0]->shape);
+        return evaluate(trace, node->args[0], &inner, bound);
+    }
+    default: break;
+    }
+    REQUIRE(node->kind == NODE_MAP);
+    const Value *args[3] = {0};
+    for (int i = 0; i < node->arg_count; i++)
+        args[i] = evaluate(trace, node->args[i], point, bound);
+    return operation(trace, node->op, node->dtype, args);
+}
+
+static const Value *remember(Trace *trace, Evaluated evaluated) {
+    PUSH(trace->indexer.arena, trace->evaluated,
+         arena_copy(trace->indexer.arena, &evaluated, sizeof evaluated));
+    return evaluated.value;
+}
+
+static const Index *address(Trace *trace, const Node *node, const Place *place,
+                            const Point *point) {
+    Affine layout = place->layout;
+    for (int axis = 0; axis < node->shape.rank; axis++)
+        if (node->shape.dim[axis] == 1)
+            layout.step[axis] = 0;
+    return index_affine(&trace->indexer, &layout, point, node->shape.rank);
+}
+
+static const Value *evaluate(Trace *trace, const Node *node, const Point *point,
+                             const Bound *bound) {
+    for (int i = trace->evaluated.count - 1; i >= 0; i--) {
+        const Evaluated *known = trace->evaluated.items[i];
+        if (known->node == node && known->bound == bound &&
+            !memcmp(&known->point, point, (size_t)node->shape.rank * sizeof(Index *)))
+            return known->value;
+    }
+    const Place *place = plan_place(trace->plan, node);
+    const Value *value = place ? load(trace, node, place, address(trace, node, place, point), bound)
+                               : compute(trace, node, point, bound);
+    return remember(trace, (Evaluated){node, bound, *point, value});
+}
+
+static Trace *start_trace(Arena *arena, const Plan *plan, const Shape *shape, const Frame *frame,
+                          Point *point) {
+    Trace *trace = NEW(arena, Trace);
+    trace->plan = plan;
+    trace->indexer = (Indexer){.arena = arena, .lanes = frame->lanes, .aligned = !frame->unaligned};
+    trace->lane_extent = axes_extent(frame->coordinate[frame->along].axes, shape);
+    *point = origin(trace, shape);
+    for (int i = 0; i <= MAX_RANK && frame->coordinate[i].name; i++) {
+        const Coordinate *coordinate = &frame->coordinate[i];
+        const Index *position =
+            index_coordinate(&trace->indexer, coordinate->name,
+                             axes_extent(coordinate->axes, shape), i == frame->along);
+        index_split(&trace->indexer, position, shape, coordinate->axes, point);
+    }
+    return trace;
+}
+
+Trace *trace_load(Arena *arena, const Plan *plan, const Node *node, const Frame *frame) {
+    Point point;
+    Trace *trace = start_trace(arena, plan, &node->shape, frame, &point);
+    trace->result = evaluate(trace, node, &point, NULL);
+    return trace;
+}
+
+const Value *trace_scalar(Trace *trace, const Node *node) {
+    return evaluate(trace, node, &(Point){0}, NULL);
+}
+
+/* Where a bijective view has the element that its argument has at `inner`. Each of the argument's
+ * indices is a number whose digits are the view's, from the largest step down. */
+static Point inverted(Trace *trace, const Node *view, const Point *inner) {
+    Point point = origin(trace, &view->shape);
+    for (int row = 0; row < view->args[0]->shape.rank; row++) {
+        const int64_t *step = view->view[row].step;
+        Axes digits = {0};
+        for (int axis = 0; axis < view->shape.rank; axis++) {
+            if (!step[axis])
+                continue;
+            int at = digits.count++;
+            for (; at && magnitude(step[digits.axis[at - 1]]) < magnitude(step[axis]); at--)
+                digits.axis[at] = digits.axis[at - 1];
+            digits.axis[at] = axis;
+        }
+        index_split(&trace->indexer, inner->at[row], &view->shape, digits, &point);
+        for (int axis = 0; axis < view->shape.rank; axis++)
+            if (step[axis] < 0)
+                point.at[axis] =
+                    index_scaled(&trace->indexer, point.at[axis], -1, view->shape.dim[axis] - 1);
+    }
+    return point;
+}
+
+static const Evaluated *find_member(const Evaluated *members, int count, const Node *node) {
+    for (int i = count - 1; i >= 0; i--)
+        if (members[i].node == node)
+            return &members[i];
+    return NULL;
+}
+
+static const Value *argument(Trace *trace, DType dtype, int position) {
+    return add_value(trace, (Value){.kind = VALUE_ARGUMENT, .dtype = dtype, .position = position});
+}
+
+/* Follows the root's element one node further into the epilogue. */
+static Evaluated follow(Trace *trace, const Evaluated *members, int count, const Node *node) {
+    const Evaluated *from = NULL;
+    for (int i = 0; !from && i < node->arg_count; i++)
+        from = find_member(members, count, node->args[i]);
+    REQUIRE(from);
+    Evaluated next = {.node = node, .point = from->point, .value = from->value};
+    if (node->kind == NODE_RESULT) {
+        next.value = argument(trace, node->dtype, node->index);
+    } else if (node->kind == NODE_VIEW) {
+        next.point = inverted(trace, node, &from->point);
+    } else if (node->kind == NODE_RESHAPE) {
+        next.point = reshaped(trace, &from->point, &from->node->shape, &node->shape);
+    } else {
+        const Value *args[3] = {0};
+        for (int i = 0; i < node->arg_count; i++) {
+            const Evaluated *member = find_member(members, count, node->args[i]);
+            args[i] = member ? member->value : evaluate(trace, node->args[i], &next.point, NULL);
+        }
+        next.value = operation(trace, node->op, node->dtype, args);
+    }
+    return next;
+}
+
+Trace *trace_store(Arena *arena, const Plan *plan, const Kernel *kernel, const Frame *frame) {
+    const Node *root = kernel->root;
+    const int count = kernel->epilogue.count;
+    Evaluated *members = NEW_ARRAY(arena, Evaluated, count);
+    Trace *trace = start_trace(arena, plan, &root->shape, frame, &members[0].point);
+    members[0].node = root;
+    if (kernel->family == FAMILY_MAP)
+        members[0].value = compute(trace, root, &members[0].point, NULL);
+    else if (!node_is_tuple(root))
+        members[0].value = argument(trace, root->dtype, 0);
+    for (int i = 1; i < count; i++)
+        members[i] = follow(trace, members, i, kernel->epilogue.items[i]);
+
+    for (int i = 0; i < kernel->stores.count; i++) {
+        const Store *store = &kernel->stores.items[i];
+        const Evaluated *member = find_member(members, count, store->node);
+        REQUIRE(member && member->value);
+        add_access(trace,
+                   (Access){.node = store->node,
+                            .place = &store->place,
+                            .index = address(trace, store->node, &store->place, &member->point),
+                            .stored = member->value});
+    }
+    return trace;
+}
+
+int access_phase(const Trace *trace, const Access *access) {
+    if (index_lane_step(access->index) != 2 || access->stored)
+        return -1;
+    const int phase = (int)floor_mod(access->index->offset, 2);
+    const int64_t last = affine_range(&access->place->layout, &access->node->shape).high;
+    const int64_t elements =
+        trace->plan->buffers.items[access->place->buffer].bytes / dtype_size(access->node->dtype);
+    const bool whole_pairs = phase == 1 || (last | 1) < elements;
+    return whole_pairs && index_groups_align(&trace->indexer, access->index, 1, 2, phase) ? phase
+                                                                                          : -1;
+}
+
+static bool groups_live_together(const Trace *trace, const Bound *bound, int width) {
+    for (; bound; bound = bound->within) {
+        if (!index_is_regular(bound->index))
+            return false;
+        const int64_t step = magnitude(index_lane_step(bound->index)), span = step * width;
+        if (step &&
+            (bound->extent % span || !index_groups_align(&trace->indexer, bound->index, width, span,
+                                                         floor_mod(bound->index->offset, step))))
+            return false;
+    }
+    return trace->lane_extent % width == 0;
+}
+
+int access_width(const Trace *trace, const Access *access) {
+    enum { WIDEST_ELEMENTS = 4, WIDEST_BYTES = 16 };
+    const int64_t step = index_lane_step(access->index);
+    const int phase = access_phase(trace, access);
+    if (!index_is_regular(access->index) || (magnitude(step) != 1 && phase < 0))
+        return 1;
+    const int alignment = trace->plan->buffers.items[access->place->buffer].alignment;
+    int width = (int)min_of(trace->indexer.lanes, WIDEST_ELEMENTS / magnitude(step));
+    for (; width > 1; width /= 2) {
+        const int64_t span = magnitude(step) * width;
+        if (span * dtype_size(access->node->dtype) <= min_of(alignment, WIDEST_BYTES) &&
+            index_groups_align(&trace->indexer, access->index, width, span, max_of(phase, 0)) &&
+            groups_live_together(trace, access->bound, width))
+            break;
+    }
+    return width;
+}

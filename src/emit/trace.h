@@ -1,0 +1,68 @@
+/* One hook as straight-line code: the memory accesses and arithmetic for one element of a node,
+ * with views and concats dissolved into addresses and bounds. */
+#ifndef BALUN_EMIT_TRACE_H
+#define BALUN_EMIT_TRACE_H
+
+#include "emit/emit.h"
+#include "emit/index.h"
+
+/* The lanes of `within` in which 0 <= index < extent. Null stands for the hook's own live lanes. */
+typedef struct Bound {
+    int number;
+    const struct Bound *within;
+    const Index *index;
+    int64_t extent;
+} Bound;
+
+typedef struct Access {
+    int number;
+    const Node *node;
+    const Place *place; /* Null for an iota, whose value is `index` itself. */
+    const Index *index; /* In elements from the start of the buffer. */
+    const Bound *bound;
+    const struct Value *stored; /* Null for a load. */
+} Access;
+
+typedef enum ValueKind {
+    VALUE_ARGUMENT, /* Result `position` of the root. */
+    VALUE_PARAM,    /* Scalar `position` of a cell. */
+    VALUE_CONSTANT,
+    VALUE_LOADED,
+    VALUE_IN_BOUND,
+    VALUE_OP,
+} ValueKind;
+
+typedef struct Value {
+    int number;
+    ValueKind kind;
+    DType dtype;
+    int position;
+    Scalar constant;
+    const Access *access;
+    const Bound *bound;
+    Op op;
+    const struct Value *args[3];
+} Value;
+
+typedef struct Trace {
+    const Plan *plan;
+    Indexer indexer;
+    int64_t lane_extent;
+    LIST(const Bound *) bounds;
+    LIST(const Access *) accesses;
+    LIST(const Value *) values;
+    LIST(struct Evaluated *) evaluated;
+    const Value *result; /* Of a load hook. */
+} Trace;
+
+Trace *trace_load(Arena *arena, const Plan *plan, const Node *node, const Frame *frame);
+Trace *trace_store(Arena *arena, const Plan *plan, const Kernel *kernel, const Frame *frame);
+
+/* Adds another rank-0 node to a trace of one. */
+const Value *trace_scalar(Trace *trace, const Node *node);
+
+/* What kernels/README.md calls an access's `width` and `phase`. */
+int access_width(const Trace *trace, const Access *access);
+int access_phase(const Trace *trace, const Access *access);
+
+#endif

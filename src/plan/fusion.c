@@ -1,0 +1,187 @@
+/* Reduces, scans, contractions and loops are always roots. Another node joins the epilogue of the
+ * last root that it depends on, provided that it needs just one element of that root. Failing that
+ * it is recomputed by its readers, unless the caller wants it or recomputing costs too much.
+ *
+ * "Last" is by depth, which puts every root after all that it reads, so fusion makes no cycles. */
+#include "plan/fusion.h"
+
+#include "base/integers.h"
+#include "base/text.h"
+#include "ir/view.h"
+
+enum {
+    LONGEST_UNROLLED_REDUCE = 16,
+    MOST_INLINED_PARTS = 8,
+    LARGEST_EXPRESSION = 160, /* Nodes. Bounds compile time, and recursion in the emitter. */
+    MEMORY_TRIP_COST = 32,    /* In the units of OpInfo.cost. */
+    CONTRACTION_TILE = 128,   /* How many products one fetch of an operand element serves. */
+};
+
+typedef struct Tally {
+    int readers;
+    double rereads; /* How often one reader fetches each element. */
+    bool wanted;    /* By the caller. */
+    Node *last;     /* The last root that it depends on; itself, for a root. */
+    int depth;      /* Of a root. */
+    int64_t cost,
+        size; /* Of computing one element from memory. For a root, size is its kernel's. */
+} Tally;
+
+typedef struct Fuser {
+    Graph *graph;
+    Fusion *fusion;
+    Tally *tally;
+} Fuser;
+
+static int64_t reduced_length(const Node *reduce) {
+    const Shape *shape = &reduce->args[0]->shape;
+    return axes_extent(axes_range(reduce->shape.rank, shape->rank), shape);
+}
+
+bool reduce_unrolls(const Node *node) {
+    return node->kind == NODE_REDUCE && !node_is_tuple(node) &&
+           reduced_length(node) <= LONGEST_UNROLLED_REDUCE;
+}
+
+static bool is_heavy(const Node *node) {
+    return node->kind == NODE_SCAN || node->kind == NODE_CONTRACT || node->kind == NODE_LOOP ||
+           (node->kind == NODE_REDUCE && !reduce_unrolls(node));
+}
+
+static bool rearranges(const Node *node) {
+    return node->kind == NODE_VIEW || node->kind == NODE_RESHAPE;
+}
+
+/* A reader of a view counts as a reader of what it views. */
+static void count_reads(Tally *tally, const Node *reader) {
+    const Tally *own = &tally[reader->id];
+    /* The direct operands of a guarded contraction are almost never read. */
+    const int count = reader->kind == NODE_CONTRACT ? 2 : reader->arg_count;
+    for (int i = 0; i < count; i++) {
+        const Node *arg = reader->args[i];
+        double rereads = reader->kind == NODE_CONTRACT ? 1.0 / CONTRACTION_TILE : 1;
+        if (rearranges(reader))
+            rereads = (own->wanted && own->rereads < 1 ? 1 : own->rereads) *
+                      (double)node_elements(reader) / (double)node_elements(arg);
+        tally[arg->id].readers += rearranges(reader) ? own->readers + own->wanted : 1;
+        if (rereads > tally[arg->id].rereads)
+            tally[arg->id].rereads = rereads;
+    }
+}
+
+/* Among roots of one depth the largest comes last, so that it is the one to take an epilogue. */
+static Node *later_root(const Fuser *fuser, Node *a, Node *b) {
+    if (!a || !b)
+        return a ? a : b;
+    int64_t order = fuser->tally[a->id].depth - fuser->tally[b->id].depth;
+    order = order ? order : node_elements(a) - node_elements(b);
+    order = order ? order : a->id - b->id;
+    return order > 0 ? a : b;
+}
+
+static void make_root(Fuser *fuser, Node *node) {
+    Tally *tally = &fuser->tally[node->id];
+    tally->depth = tally->last ? fuser->tally[tally->last->id].depth + 1 : 1;
+    tally->last = node;
+    const Node in_order = {.kind = NODE_PARAM, .dtype = F32, .shape = node->shape, .index = -1};
+    Fusion *fusion = &fuser->fusion[node->id];
+    *fusion = (Fusion){.root = node, .arrangement = ir_intern(fuser->graph, &in_order)};
+    for (int i = 0; node->kind == NODE_CONCAT && i < node->arg_count; i++)
+        fusion->piecewise |= i >= MOST_INLINED_PARTS || fuser->fusion[node->args[i]->id].root;
+}
+
+static bool join_epilogue(Fuser *fuser, Node *node) {
+    Node *root = fuser->tally[node->id].last;
+    if (!root || fuser->fusion[root->id].piecewise)
+        return false;
+    if (node->kind != NODE_MAP && node->kind != NODE_RESULT && !node_is_bijective(node))
+        return false;
+    Node *arrangement = NULL;
+    for (int i = 0; i < node->arg_count; i++) {
+        const Fusion *arg = &fuser->fusion[node->args[i]->id];
+        if (fuser->tally[node->args[i]->id].last != root)
+            continue;
+        if (arg->root != root || (arrangement && arg->arrangement != arrangement))
+            return false;
+        arrangement = arg->arrangement;
+    }
+    const int64_t size = fuser->tally[root->id].size + fuser->tally[node->id].size - 1;
+    if (size > 2 * (int64_t)LARGEST_EXPRESSION && node->kind != NODE_RESULT)
+        return false;
+    fuser->tally[root->id].size = size;
+    if (rearranges(node))
+        arrangement = ir_with_args(fuser->graph, node, &arrangement);
+    fuser->fusion[node->id] = (Fusion){.root = root, .arrangement = arrangement};
+    return true;
+}
+
+static void add_up_arguments(Fuser *fuser, const Node *node) {
+    Tally *tally = &fuser->tally[node->id];
+    tally->cost = node->kind == NODE_MAP ? op_info(node->op)->cost : 0;
+    tally->size = 1;
+    for (int i = 0; i < node->arg_count; i++) {
+        const Tally *arg = &fuser->tally[node->args[i]->id];
+        const bool in_memory = fuser->fusion[node->args[i]->id].root;
+        tally->last = later_root(fuser, tally->last, arg->last);
+        tally->cost += (in_memory ? 0 : arg->cost) + (node->kind == NODE_CONCAT ? 2 : 0);
+        tally->size += in_memory ? 1 : arg->size;
+    }
+    if (reduce_unrolls(node)) {
+        tally->cost = (tally->cost + 1) * reduced_length(node);
+        tally->size *= min_of(reduced_length(node), 4); /* The copies add no depth. */
+    }
+}
+
+static const char *why_stored(const Node *node, const Tally *tally) {
+    if (node->kind == NODE_CONCAT && node->arg_count > MOST_INLINED_PARTS)
+        return "it has too many parts";
+    if (tally->size > LARGEST_EXPRESSION)
+        return "its expression has grown too large";
+    if (rearranges(node))
+        return NULL;
+    /* Past a few rereads the tensor is small beside its reader, and a launch is what it costs. */
+    const double rereads = tally->rereads < 5 ? tally->rereads : 5;
+    if ((double)tally->cost * (rereads - 1) > MEMORY_TRIP_COST)
+        return "its reader would compute each element many times";
+    if (tally->cost * (tally->readers - 1) > MEMORY_TRIP_COST)
+        return "it is costly and has several readers";
+    return NULL;
+}
+
+static void fuse_node(Fuser *fuser, Node *node) {
+    const Tally *tally = &fuser->tally[node->id];
+    add_up_arguments(fuser, node);
+    if (is_heavy(node)) {
+        fuser->tally[node->id].size = 1;
+        make_root(fuser, node);
+    } else if (!join_epilogue(fuser, node)) {
+        const char *reason = tally->wanted ? NULL : why_stored(node, tally);
+        if (tally->wanted || reason)
+            make_root(fuser, node);
+        if (reason) {
+            const char *name = node->kind == NODE_MAP      ? op_info(node->op)->name
+                               : node->kind == NODE_CONCAT ? "concat"
+                                                           : "a pool or view";
+            graph_note(fuser->graph,
+                       formatted(fuser->graph->arena, "declined: %s starts a kernel of its own: %s",
+                                 name, reason));
+        }
+    }
+}
+
+Fusion *fuse_graph(Graph *graph, const bool *live) {
+    const int count = graph->nodes.count;
+    Fuser fuser = {graph, NEW_ARRAY(graph->arena, Fusion, count),
+                   NEW_ARRAY(graph->arena, Tally, count)};
+    for (int i = 0; i < graph->outputs.count; i++)
+        fuser.tally[graph->outputs.items[i].node->id].wanted = true;
+    for (int i = 0; i < graph->updates.count; i++)
+        fuser.tally[graph->updates.items[i].node->id].wanted = true;
+    for (int id = count - 1; id >= 0; id--)
+        if (live[id])
+            count_reads(fuser.tally, graph->nodes.items[id]);
+    for (int id = 0; id < count; id++)
+        if (live[id])
+            fuse_node(&fuser, graph->nodes.items[id]);
+    return fuser.fusion;
+}

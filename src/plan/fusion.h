@@ -1,0 +1,19 @@
+/* Which nodes are roots of kernels, and which belong to a root's epilogue. */
+#ifndef BALUN_PLAN_FUSION_H
+#define BALUN_PLAN_FUSION_H
+
+#include "ir/graph.h"
+
+typedef struct Fusion {
+    Node *root; /* The root whose kernel produces this node, or NULL if its readers compute it. */
+    Node *arrangement; /* With `root`: stands for where the root's elements lie in this node. */
+    bool piecewise;    /* A concat whose parts are written to it separately. Its own root. */
+} Fusion;
+
+/* By node id. Every output and update gets a root, so none may be an input itself. */
+Fusion *fuse_graph(Graph *graph, const bool *live);
+
+/* Whether a reduce is short enough to be spelled out as a pointwise expression. */
+bool reduce_unrolls(const Node *node);
+
+#endif

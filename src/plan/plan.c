@@ -1,0 +1,365 @@
+/* From fusion's decisions to kernels: what each stores and where, and their order. */
+#include "plan/plan.h"
+
+#include "base/integers.h"
+#include "base/text.h"
+#include "ir/view.h"
+#include "plan/fusion.h"
+
+typedef struct Group {
+    Kernel *kernel;
+    LIST(Node *) needs; /* Roots that must run first. */
+    int visited_needs;
+    int position; /* In the running order, from 1. */
+} Group;
+
+typedef struct Planner {
+    Plan *plan;
+    Graph *graph;
+    const bool *live;
+    const Fusion *fusion;
+    Group *groups;    /* By the root's id. */
+    int *seen_by;     /* By id: the latest walk to reach the node. */
+    int *last_reader; /* By input: the position of the last group to read it. */
+    int walk;
+    LIST(Node *) order;
+} Planner;
+
+int plan_add_buffer(Plan *plan, int64_t bytes) {
+    PUSH(plan->arena, plan->buffers, (Buffer){bytes, TEMPORARY_ALIGNMENT});
+    return plan->buffers.count - 1;
+}
+
+/* A node that only copies x, which ir_view would have simplified away. */
+static Node *copy_of(Graph *graph, Node *x) {
+    Affine index[MAX_RANK] = {0};
+    for (int axis = 0; axis < x->shape.rank; axis++)
+        index[axis].step[axis] = x->shape.dim[axis] > 1;
+    /* The index keeps it distinct from any planned node, which might have a place. */
+    return ir_intern(graph, &(Node){.kind = NODE_VIEW,
+                                    .dtype = x->dtype,
+                                    .shape = x->shape,
+                                    .arg_count = 1,
+                                    .args = &x,
+                                    .view = index,
+                                    .index = graph->nodes.count});
+}
+
+static Kernel *new_kernel(Plan *plan, Node *root) {
+    Kernel *kernel = NEW(plan->arena, Kernel);
+    kernel->root = kernel->work = root;
+    switch (root->kind) {
+    case NODE_REDUCE: kernel->family = reduce_unrolls(root) ? FAMILY_MAP : FAMILY_REDUCE; break;
+    case NODE_SCAN: kernel->family = FAMILY_SCAN; break;
+    case NODE_CONTRACT: kernel->family = FAMILY_CONTRACT; break;
+    case NODE_LOOP: kernel->family = FAMILY_LOOP; break;
+    default: kernel->family = FAMILY_MAP;
+    }
+    PUSH(plan->arena, kernel->epilogue, root);
+    return kernel;
+}
+
+static void add_copy_kernel(Plan *plan, Node *node, Place place) {
+    Kernel *kernel = new_kernel(plan, copy_of(plan->graph, node));
+    PUSH(plan->arena, kernel->stores, (Store){kernel->root, place});
+    PUSH(plan->arena, plan->kernels, kernel);
+}
+
+static Kernel sum_of_products(Plan *plan, const Kernel *contraction, Node *a, Node *b) {
+    Graph *graph = plan->graph;
+    if (contraction->root->tf32) {
+        a = ir_unary(graph, OP_ROUND_TF32, a);
+        b = ir_unary(graph, OP_ROUND_TF32, b);
+    }
+    Kernel kernel = *contraction;
+    kernel.family = FAMILY_REDUCE;
+    kernel.work = ir_reduce(graph, REDUCE_SUM, ir_binary(graph, OP_MUL, a, b),
+                            a->shape.rank - contraction->root->shape.rank);
+    return kernel;
+}
+
+Kernel kernel_as_reduce(Plan *plan, const Kernel *contraction) {
+    Node **args = contraction->root->args;
+    return sum_of_products(plan, contraction, args[CONTRACT_A], args[CONTRACT_B]);
+}
+
+static bool is_guarded(const Node *root) {
+    return root->kind == NODE_CONTRACT && root->arg_count > CONTRACT_UNSAFE;
+}
+
+/* The kernel that writes a guarded contraction's results again, the direct way, when needed. */
+static Kernel *repair_kernel(Plan *plan, const Kernel *contraction) {
+    Node **args = contraction->root->args;
+    Kernel *repair = NEW(plan->arena, Kernel);
+    *repair = sum_of_products(plan, contraction, args[CONTRACT_DIRECT_A], args[CONTRACT_DIRECT_B]);
+    repair->condition = args[CONTRACT_UNSAFE];
+    return repair;
+}
+
+/* The kernel that has `node`'s elements in registers, if one does. */
+static Kernel *producer(const Planner *planner, const Node *node) {
+    const Node *root = planner->fusion[node->id].root;
+    return root && !planner->fusion[root->id].piecewise ? planner->groups[root->id].kernel : NULL;
+}
+
+static void place_node(Planner *planner, Node *node, Place place) {
+    Plan *plan = planner->plan;
+    Kernel *kernel = producer(planner, node);
+    if (kernel)
+        PUSH(plan->arena, kernel->stores, (Store){node, place});
+    if (!plan->places[node->id])
+        plan->places[node->id] = arena_copy(plan->arena, &place, sizeof place);
+}
+
+/* Lets other kernels read `node`. A view costs its readers nothing, so what it views is stored. */
+static void keep_in_memory(Planner *planner, Node *node) {
+    Plan *plan = planner->plan;
+    while (!plan_place(plan, node) && planner->fusion[node->id].root != node &&
+           (node->kind == NODE_VIEW || node->kind == NODE_RESHAPE))
+        node = node->args[0];
+    if (plan_place(plan, node))
+        return;
+    const int buffer = plan_add_buffer(plan, node_elements(node) * dtype_size(node->dtype));
+    place_node(planner, node, (Place){buffer, row_major(&node->shape)});
+}
+
+static Place callers_place(Plan *plan, const Node *node, const Layout *layout) {
+    const int64_t span = affine_range(&layout->strides, &node->shape).high + 1;
+    PUSH(plan->arena, plan->buffers, (Buffer){span * dtype_size(node->dtype), layout->alignment});
+    return (Place){plan->buffers.count - 1, layout->strides};
+}
+
+static Place place_of_part(const Plan *plan, const Node *concat, int64_t start) {
+    Place place = *plan_place(plan, concat);
+    place.layout.offset += start * place.layout.step[concat->axis];
+    return place;
+}
+
+static void place_parts(Planner *planner, Node *concat) {
+    keep_in_memory(planner, concat);
+    int64_t start = 0;
+    for (int i = 0; i < concat->arg_count; i++) {
+        Node *part = concat->args[i];
+        if (producer(planner, part))
+            place_node(planner, part, place_of_part(planner->plan, concat, start));
+        start += part->shape.dim[concat->axis];
+    }
+}
+
+static void place_nodes(Planner *planner) {
+    Plan *plan = planner->plan;
+    const Graph *graph = planner->graph;
+    for (int i = 0; i < graph->inputs.count; i++) {
+        const Input *input = &graph->inputs.items[i];
+        place_node(planner, input->node, callers_place(plan, input->node, &input->layout));
+    }
+    for (int i = 0; i < graph->outputs.count; i++) {
+        const Output *output = &graph->outputs.items[i];
+        const Place place = callers_place(plan, output->node, &output->layout);
+        if (node_elements(output->node))
+            place_node(planner, output->node, place);
+    }
+    for (int id = 0; id < plan->planned_nodes; id++)
+        if (planner->fusion[id].piecewise)
+            place_parts(planner, graph->nodes.items[id]);
+    for (int id = 0; id < plan->planned_nodes; id++) {
+        const Node *reader = graph->nodes.items[id];
+        for (int i = 0; planner->live[id] && i < reader->arg_count; i++) {
+            const Node *root = planner->fusion[reader->args[i]->id].root;
+            if (root && root != planner->fusion[id].root)
+                keep_in_memory(planner, reader->args[i]);
+        }
+    }
+}
+
+/* Calls visit on each node in memory that a group reads, itself or through computed nodes. */
+typedef void Visit(Planner *planner, Group *group, Node *in_memory);
+
+static void walk_reads(Planner *planner, Group *group, Node *node, Visit *visit) {
+    const Node *root = planner->fusion[node->id].root;
+    if (planner->seen_by[node->id] == planner->walk || root == group->kernel->root)
+        return;
+    planner->seen_by[node->id] = planner->walk;
+    if (root || node->kind == NODE_INPUT)
+        visit(planner, group, node);
+    else
+        for (int i = 0; i < node->arg_count; i++)
+            walk_reads(planner, group, node->args[i], visit);
+}
+
+static void visit_reads(Planner *planner, Group *group, Visit *visit) {
+    planner->walk++;
+    for (int member = 0; member < group->kernel->epilogue.count; member++) {
+        const Node *node = group->kernel->epilogue.items[member];
+        for (int i = 0; i < node->arg_count; i++)
+            walk_reads(planner, group, node->args[i], visit);
+    }
+}
+
+static void add_need(Planner *planner, Group *group, Node *in_memory) {
+    if (in_memory->kind != NODE_INPUT)
+        PUSH(planner->plan->arena, group->needs, planner->fusion[in_memory->id].root);
+}
+
+static void mark_reader(Planner *planner, Group *group, Node *in_memory) {
+    if (in_memory->kind == NODE_INPUT)
+        planner->last_reader[in_memory->index] = group->position;
+}
+
+/* Depth first, which keeps temporaries short-lived. The stack is explicit as chains can be long. */
+static void order_groups_for(Planner *planner, const Node *wanted) {
+    if (!node_elements(wanted))
+        return;
+    Arena *arena = planner->plan->arena;
+    LIST(Node *) stack = {0};
+    PUSH(arena, stack, planner->fusion[wanted->id].root);
+    while (stack.count) {
+        Node *root = stack.items[stack.count - 1];
+        Group *group = &planner->groups[root->id];
+        if (!group->position && group->visited_needs < group->needs.count) {
+            PUSH(arena, stack, group->needs.items[group->visited_needs++]);
+            continue;
+        }
+        stack.count--;
+        if (!group->position) {
+            PUSH(arena, planner->order, root);
+            group->position = planner->order.count;
+            visit_reads(planner, group, mark_reader);
+        }
+    }
+}
+
+/* Whether computing an element of `node` reads `input` anywhere but at the element being written,
+ * given whether `node`'s own index is that element's. */
+static bool reads_elsewhere(const Planner *planner, const Node *node, const Node *input,
+                            bool same_element) {
+    for (int i = 0; i < node->arg_count; i++) {
+        const Node *arg = node->args[i];
+        const bool still_same = same_element && node->kind == NODE_MAP;
+        if (arg == input ? !still_same
+                         : !planner->fusion[arg->id].root &&
+                               reads_elsewhere(planner, arg, input, still_same))
+            return true;
+    }
+    return false;
+}
+
+static bool updates_in_place(const Planner *planner, const Update *update) {
+    const Kernel *kernel = producer(planner, update->node);
+    if (!kernel)
+        return false;
+    const int lead =
+        planner->groups[kernel->root->id].position - planner->last_reader[update->input];
+    if (lead != 0)
+        return lead > 0;
+    /* Other families may run an element's store hook twice. */
+    if (kernel->family != FAMILY_MAP && kernel->family != FAMILY_REDUCE)
+        return false;
+    const Node *arrangement = planner->fusion[update->node->id].arrangement;
+    for (int member = 0; member < kernel->epilogue.count; member++) {
+        const Node *node = kernel->epilogue.items[member];
+        if (reads_elsewhere(planner, node, planner->graph->inputs.items[update->input].node,
+                            planner->fusion[node->id].arrangement == arrangement))
+            return false;
+    }
+    return true;
+}
+
+static void add_kernels(Planner *planner, Node *root) {
+    Plan *plan = planner->plan;
+    Kernel *kernel = producer(planner, root);
+    if (kernel) {
+        PUSH(plan->arena, plan->kernels, kernel);
+        if (is_guarded(root))
+            PUSH(plan->arena, plan->kernels, repair_kernel(plan, kernel));
+        return;
+    }
+    int64_t start = 0;
+    for (int i = 0; i < root->arg_count; i++) {
+        if (!producer(planner, root->args[i]))
+            add_copy_kernel(plan, root->args[i], place_of_part(plan, root, start));
+        start += root->args[i]->shape.dim[root->axis];
+    }
+}
+
+static void list_kernels(Planner *planner) {
+    Plan *plan = planner->plan;
+    const Graph *graph = planner->graph;
+    LIST(Store) late_copies = {0};
+    for (int i = 0; i < graph->outputs.count; i++) {
+        const Output *output = &graph->outputs.items[i];
+        const Place place = {graph->inputs.count + i, output->layout.strides};
+        if (planner->fusion[output->node->id].piecewise &&
+            plan_place(plan, output->node)->buffer != place.buffer)
+            PUSH(plan->arena, late_copies, (Store){output->node, place});
+    }
+    for (int i = 0; i < graph->updates.count; i++) {
+        const Update *update = &graph->updates.items[i];
+        const Store store = {update->node,
+                             *plan_place(plan, graph->inputs.items[update->input].node)};
+        if (!node_elements(update->node))
+            continue;
+        if (updates_in_place(planner, update)) {
+            PUSH(plan->arena, producer(planner, update->node)->stores, store);
+        } else {
+            keep_in_memory(planner, update->node);
+            PUSH(plan->arena, late_copies, store);
+        }
+    }
+    for (int i = 0; i < planner->order.count; i++)
+        add_kernels(planner, planner->order.items[i]);
+    for (int i = 0; i < late_copies.count; i++)
+        add_copy_kernel(plan, late_copies.items[i].node, late_copies.items[i].place);
+}
+
+static void form_groups(Planner *planner) {
+    Plan *plan = planner->plan;
+    for (int id = 0; id < plan->planned_nodes; id++) {
+        Node *node = planner->graph->nodes.items[id];
+        const Node *root = planner->fusion[id].root;
+        if (root == node)
+            planner->groups[id].kernel = new_kernel(plan, node);
+        else if (root)
+            PUSH(plan->arena, planner->groups[root->id].kernel->epilogue, node);
+    }
+    for (int id = 0; id < plan->planned_nodes; id++)
+        if (planner->groups[id].kernel)
+            visit_reads(planner, &planner->groups[id], add_need);
+}
+
+/* Roots draw their readers into their own kernels, which an input or a constant should not. */
+static void copy_if_leaf(Graph *graph, Node **wanted) {
+    if ((*wanted)->kind == NODE_INPUT || (*wanted)->kind == NODE_CONST)
+        *wanted = copy_of(graph, *wanted);
+}
+
+Plan *plan_graph(Graph *graph) {
+    for (int i = 0; i < graph->outputs.count; i++)
+        copy_if_leaf(graph, &graph->outputs.items[i].node);
+    for (int i = 0; i < graph->updates.count; i++)
+        copy_if_leaf(graph, &graph->updates.items[i].node);
+
+    Arena *arena = graph->arena;
+    const int count = graph->nodes.count;
+    Plan *plan = NEW(arena, Plan);
+    *plan = (Plan){.graph = graph,
+                   .arena = arena,
+                   .planned_nodes = count,
+                   .places = NEW_ARRAY(arena, const Place *, count)};
+    Planner planner = {.plan = plan,
+                       .graph = graph,
+                       .live = graph_live_nodes(graph, arena),
+                       .groups = NEW_ARRAY(arena, Group, count),
+                       .seen_by = NEW_ARRAY(arena, int, count),
+                       .last_reader = NEW_ARRAY(arena, int, graph->inputs.count)};
+    planner.fusion = fuse_graph(graph, planner.live);
+
+    form_groups(&planner);
+    place_nodes(&planner);
+    for (int i = 0; i < graph->outputs.count; i++)
+        order_groups_for(&planner, graph->outputs.items[i].node);
+    for (int i = 0; i < graph->updates.count; i++)
+        order_groups_for(&planner, graph->updates.items[i].node);
+    list_kernels(&planner);
+    return plan;
+}

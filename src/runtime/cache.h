@@ -1,0 +1,16 @@
+/* The kernel cache: compiled binaries on disk, found by everything that went into them. */
+#ifndef BALUN_RUNTIME_CACHE_H
+#define BALUN_RUNTIME_CACHE_H
+
+#include "emit/backend.h"
+
+typedef struct Binary {
+    const char *source;
+    const char *path; /* Set by cache_provide. */
+    bool compiled;    /* Now, rather than found. */
+} Binary;
+
+/* Finds each binary in the cache, compiling the missing ones in parallel. */
+void cache_provide(Arena *arena, const Backend *backend, Binary *binaries, int count);
+
+#endif

@@ -1,0 +1,87 @@
+#include "runtime/summary.h"
+
+#include "base/integers.h"
+
+typedef struct Census {
+    const Plan *plan;
+    int *counted_by; /* By node id: the latest kernel, from 1, to count the node. */
+    int kernel;
+    int ops[OP_COUNT], pools;
+    int64_t bytes;
+} Census;
+
+/* Counts what computing `elements` of a node reads and does. */
+static void count_node(Census *census, const Node *node, int64_t elements, bool is_produced) {
+    if (node->id < census->plan->planned_nodes) {
+        if (census->counted_by[node->id] == census->kernel && !is_produced)
+            return;
+        census->counted_by[node->id] = census->kernel;
+    }
+    elements = min_of(elements, node_elements(node));
+    if (!is_produced && plan_place(census->plan, node)) {
+        census->bytes += elements * dtype_size(node->dtype);
+        return;
+    }
+    census->ops[node->op] += node->kind == NODE_MAP;
+    census->pools += node->kind == NODE_REDUCE;
+    for (int i = 0; i < node->arg_count; i++)
+        count_node(census, node->args[i], node->kind == NODE_REDUCE ? INT64_MAX : elements, false);
+}
+
+/* Lists the operations counted so far, and starts afresh. */
+static void list_ops(Census *census, Text *text, const char *label) {
+    const char *separator = formatted(text->arena, "%s%s: ", text->length ? "; " : "", label);
+    for (int op = 0; op <= OP_COUNT; op++) {
+        int *count = op < OP_COUNT ? &census->ops[op] : &census->pools;
+        if (!*count)
+            continue;
+        text_add(text, "%s%s", separator, op < OP_COUNT ? op_info((Op)op)->name : "window");
+        if (*count > 1)
+            text_add(text, " x%d", *count);
+        separator = ", ";
+        *count = 0;
+    }
+}
+
+static int64_t count_flops(const Kernel *kernel) {
+    const Node *root = kernel->root;
+    if (kernel->family == FAMILY_LOOP)
+        return 2 * node_elements(root) * root->shape.dim[2] * root->cell->gates;
+    return kernel->family == FAMILY_CONTRACT ? 2 * node_elements(root->args[CONTRACT_A]) : 0;
+}
+
+static KernelSummary summarise(Arena *arena, Census *census, const Kernel *kernel) {
+    static const char *const families[] = {"map", "reduce", "scan", "contract", "loop"};
+    const Node *work = kernel->work;
+    Text fused = {.arena = arena};
+    census->bytes = 0;
+    if (kernel->family != FAMILY_MAP) {
+        for (int i = 0; i < (work->kind == NODE_CONTRACT ? 2 : work->arg_count); i++)
+            count_node(census, work->args[i], INT64_MAX, false);
+        list_ops(census, &fused, "prologue");
+        census->counted_by[kernel->root->id] = census->kernel;
+    }
+    for (int i = kernel->family != FAMILY_MAP; i < kernel->epilogue.count; i++)
+        count_node(census, kernel->epilogue.items[i], INT64_MAX, true);
+    list_ops(census, &fused, kernel->family == FAMILY_MAP ? "body" : "epilogue");
+    for (int i = 0; i < kernel->stores.count; i++) {
+        const Node *stored = kernel->stores.items[i].node;
+        census->bytes += node_elements(stored) * dtype_size(stored->dtype);
+    }
+    return (KernelSummary){.family = families[kernel->family],
+                           .fused = text_string(&fused),
+                           .flops = count_flops(kernel),
+                           .bytes = census->bytes,
+                           .tf32 = kernel->root->tf32,
+                           .conditional = kernel->condition};
+}
+
+KernelSummary *summarise_kernels(Arena *arena, const Plan *plan) {
+    KernelSummary *summaries = NEW_ARRAY(arena, KernelSummary, plan->kernels.count);
+    Census census = {.plan = plan, .counted_by = NEW_ARRAY(plan->arena, int, plan->planned_nodes)};
+    for (int i = 0; i < plan->kernels.count; i++) {
+        census.kernel = i + 1;
+        summaries[i] = summarise(arena, &census, plan->kernels.items[i]);
+    }
+    return summaries;
+}
