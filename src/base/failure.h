@@ -16,6 +16,12 @@ balun_status attempt(void (*body)(void *context), void *context);
 /* The arguments may include balun_error_message(), to add to an inner attempt's message. */
 _Noreturn void fail(balun_status status, const char *format, ...) PRINTF_LIKE(2);
 
+/* Fails as an inner attempt did, if it did, once its caller has tidied up. */
+static inline void pass_on(balun_status status) {
+    if (status)
+        fail(status, "%s", balun_error_message());
+}
+
 /* States an invariant of Balun's own, without aborting the host when it is broken. */
 #define REQUIRE(condition)                                                                         \
     ((condition)                                                                                   \

@@ -1,0 +1,152 @@
+/* The CUDA back end: finds the device, and loads and runs kernels in its primary context. */
+#include "cuda/cuda.h"
+
+#include "cuda/driver.h"
+#include "cuda/launch.h"
+#include "cuda/nvrtc.h"
+#include "cuda/schedule.h"
+
+#include <errno.h>
+#include <pthread.h>
+#include <stdlib.h>
+#include <string.h>
+
+/* CUdevice_attribute and CUfunction_attribute */
+enum { MULTIPROCESSORS = 16, MAJOR = 75, MINOR = 76, MOST_SHARED_BYTES = 97 };
+enum { DYNAMIC_SHARED_BYTES = 8 };
+
+typedef struct CudaBackend {
+    Backend base;
+    Gpu gpu;
+    void *context;
+    const Nvrtc *nvrtc;
+    Launcher *launcher;
+} CudaBackend;
+
+/* Kernels stay loaded for good: one may still be running, or be part of a graph that the caller
+ * captured, when its executable is dropped. Each is loaded once for each device. */
+typedef struct Loaded {
+    void *context;
+    const char *path;
+    void *function;
+} Loaded;
+
+static pthread_mutex_t loaded_lock = PTHREAD_MUTEX_INITIALIZER;
+static Arena loaded_arena;
+static LIST(Loaded) loaded;
+
+/* Leaves the caller's own context current afterwards, whatever happens. */
+static void on_device(const CudaBackend *cuda, void (*body)(void *), void *context) {
+    const Driver *driver = cuda_driver();
+    void *popped;
+    cuda_check(driver->cuCtxPushCurrent_v2(cuda->context), "select the device");
+    const balun_status status = attempt(body, context);
+    driver->cuCtxPopCurrent_v2(&popped);
+    pass_on(status);
+}
+
+static void schedule_kernel(Backend *backend, Schedule *schedule, const Kernel *kernel) {
+    cuda_schedule(&((CudaBackend *)backend)->gpu, schedule, kernel);
+}
+
+static void compile(const Backend *backend, Arena *arena, const char *source, const char *path) {
+    nvrtc_compile(((const CudaBackend *)backend)->nvrtc, arena, source, path);
+}
+
+typedef struct Loading {
+    Loaded kernel;
+    int shared_bytes;
+} Loading;
+
+static void find_or_load(void *context) {
+    Loading *loading = context;
+    Loaded *kernel = &loading->kernel;
+    for (int i = 0; i < loaded.count; i++) {
+        if (loaded.items[i].context == kernel->context &&
+            !strcmp(loaded.items[i].path, kernel->path)) {
+            kernel->function = loaded.items[i].function;
+            return;
+        }
+    }
+    const Driver *driver = cuda_driver();
+    Text image = {.arena = arena_scratch(&loaded_arena)};
+    if (!text_add_file(&image, kernel->path))
+        fail(BALUN_TOOLCHAIN, "cannot read %s: %s", kernel->path, strerror(errno));
+    void *module;
+    cuda_check(driver->cuModuleLoadData(&module, image.chars), "load a kernel");
+    cuda_check(driver->cuModuleGetFunction(&kernel->function, module, "balun_kernel"),
+               "find a kernel");
+    cuda_check(
+        driver->cuFuncSetAttribute(kernel->function, DYNAMIC_SHARED_BYTES, loading->shared_bytes),
+        "give a kernel its shared memory");
+    kernel->path = formatted(&loaded_arena, "%s", kernel->path);
+    PUSH(&loaded_arena, loaded, *kernel);
+}
+
+static void load_under_lock(void *context) {
+    pthread_mutex_lock(&loaded_lock);
+    const balun_status status = attempt(find_or_load, context);
+    pthread_mutex_unlock(&loaded_lock);
+    pass_on(status);
+}
+
+static void *load(Backend *backend, Arena *arena, const Launch *launch, const char *path) {
+    (void)arena;
+    const CudaBackend *cuda = (CudaBackend *)backend;
+    Loading loading = {{cuda->context, path, NULL}, (int)launch->geometry[SHARED_BYTES]};
+    on_device(cuda, load_under_lock, &loading);
+    return loading.kernel.function;
+}
+
+static void run(Backend *backend, const Step *steps, int count, char *const *buffers,
+                void *stream) {
+    const CudaBackend *cuda = (CudaBackend *)backend;
+    on_device(cuda, launch_steps, &(Call){cuda->launcher, steps, count, buffers, stream});
+}
+
+static int attribute(int device, int which) {
+    int value = 0;
+    cuda_check(cuda_driver()->cuDeviceGetAttribute(&value, which, device), "describe the device");
+    return value;
+}
+
+static bool portable_only(void) {
+    const char *tier = getenv("BALUN_CUDA_TIER");
+    if (tier && *tier && strcmp(tier, "sm_80") != 0 && strcmp(tier, "sm_90a") != 0)
+        fail(BALUN_INVALID, "BALUN_CUDA_TIER is '%s'; it may be sm_80 or sm_90a", tier);
+    return tier && !strcmp(tier, "sm_80");
+}
+
+Backend *cuda_backend(Arena *arena, int ordinal) {
+    const Driver *driver = cuda_driver();
+    int count = 0, device = 0;
+    cuda_check(driver->cuDeviceGetCount(&count), "count the devices");
+    if (ordinal < 0 || ordinal >= count)
+        fail(BALUN_DEVICE,
+             "there is no CUDA device %d: the driver sees %d. Check CUDA_VISIBLE_DEVICES", ordinal,
+             count);
+    cuda_check(driver->cuDeviceGet(&device, ordinal), "open the device");
+    const int capability = 10 * attribute(device, MAJOR) + attribute(device, MINOR);
+    if (capability < 80)
+        fail(BALUN_DEVICE,
+             "CUDA device %d has compute capability %d.%d. Balun needs 8.0 (Ampere) or later: "
+             "use another GPU, or compile for the CPU",
+             ordinal, capability / 10, capability % 10);
+
+    CudaBackend *cuda = NEW(arena, CudaBackend);
+    const char *tuning = getenv("BALUN_CUDA_TUNE");
+    cuda->gpu = (Gpu){.multiprocessors = attribute(device, MULTIPROCESSORS),
+                      .shared_bytes = attribute(device, MOST_SHARED_BYTES),
+                      .hopper = !portable_only() && capability == 90,
+                      .tuning = formatted(arena, "%s", tuning ? tuning : "")};
+    cuda->nvrtc = nvrtc_open(arena, driver->version,
+                             formatted(arena, "sm_%d%s", capability, cuda->gpu.hopper ? "a" : ""));
+    cuda->launcher = launcher_create(arena);
+    cuda_check(driver->cuDevicePrimaryCtxRetain(&cuda->context, device), "open the device");
+    cuda->base = (Backend){.toolchain = nvrtc_identity(cuda->nvrtc),
+                           .schedule = schedule_kernel,
+                           .compile = compile,
+                           .load = load,
+                           .run = run};
+    return &cuda->base;
+}

@@ -1,0 +1,126 @@
+/* result[batch, m, n] = sum over k of a[batch, m, k] * b[batch, n, k] for K up to 64, where moving
+ * the data is all that should take time.
+ *
+ * A block splits TILE_M rows of `a` into shared memory once. Each warp then takes 32 columns of `b`
+ * straight into registers and runs down the rows, storing as it goes, with no further barrier.
+ *
+ * The tensor core's rows are our columns. Lane (g, t) puts columns 4g .. 4g + 3 in its four
+ * fragment rows, and k = 4t .. 4t + 3 in its two words of each step, since any order serves that
+ * both operands share. So every load and store is 16 bytes, and eight lanes cover a whole line. */
+#include "cuda/kernels/split.cuh"
+
+constexpr int STEPS = pieces(K, 16), WARPS = THREADS / WARP;
+constexpr int TILE_N = WARPS * 32 * STRIPS;
+
+struct Shared {
+    Vector<u32, 2 * STEPS == 2 ? 2 : 4> a[TILE_M / 8][PLANES][pieces(STEPS, 2)][WARP];
+};
+
+INLINE void stage_rows(const Args *args, Shared &shared, idx batch, idx tile_m) {
+    const int lane = thread_index() % WARP;
+    UNROLL
+    for (int turn = 0; turn < pieces(TILE_M / 8, WARPS); turn++) {
+        const int band = turn * WARPS + thread_index() / WARP;
+        const idx m = tile_m + 8 * band + lane / 4;
+        UNROLL
+        for (int step = 0; step < STEPS; step++) {
+            const idx k = 16 * step + lane % 4 * 4;
+            float x[4];
+            load_a(args, batch, m, k, live_lanes<K, 4>(k, band < TILE_M / 8 && m < M), x);
+            zero_from(k, x);
+            UNROLL
+            for (int word = 0; word < 2; word++) {
+                u32 planes[PLANES];
+                split_pair(x[2 * word], x[2 * word + 1], planes);
+                UNROLL
+                for (int plane = 0; plane < PLANES; plane++)
+                    if (band < TILE_M / 8)
+                        shared.a[band][plane][step / 2][lane].word[step % 2 * 2 + word] =
+                            planes[plane];
+            }
+        }
+    }
+}
+
+/* As fragments: [step][pair of columns][plane][register]. */
+INLINE void load_columns(const Args *args, idx batch, idx n, u32 (&b)[STEPS][2][PLANES][4]) {
+    UNROLL
+    for (int step = 0; step < STEPS; step++) {
+        UNROLL
+        for (int word = 0; word < 2; word++) {
+            const idx k = 16 * step + thread_index() % 4 * 4 + 2 * word;
+            float even[4], odd[4];
+            load_b(args, batch, n, k, live_lanes<N, 4>(n, k < K), even);
+            load_b(args, batch, n, k + 1, live_lanes<N, 4>(n, k + 1 < K), odd);
+            UNROLL
+            for (int column = 0; column < 4; column++) {
+                float pair[2] = {even[column], odd[column]};
+                if (K % 16)
+                    zero_from(k, pair);
+                u32 planes[PLANES];
+                split_pair(pair[0], pair[1], planes);
+                UNROLL
+                for (int plane = 0; plane < PLANES; plane++)
+                    b[step][column / 2][plane][2 * word + column % 2] = planes[plane];
+            }
+        }
+    }
+}
+
+/* sums[row][column] for the lane's two rows of a band of eight. */
+INLINE void multiply_band(const Shared &shared, int band, const u32 (&b)[STEPS][2][PLANES][4],
+                          float (&sums)[2][4]) {
+    const int lane = thread_index() % WARP;
+    float fragments[2][4] = {};
+    UNROLL
+    for (int product = 0; product < PRODUCTS; product++) {
+        UNROLL
+        for (int step = 0; step < STEPS; step++) {
+            const auto a = shared.a[band][plane_of_a(product)][step / 2][lane];
+            UNROLL
+            for (int pair = 0; pair < 2; pair++)
+                mma_bf16(fragments[pair], b[step][pair][plane_of_b(product)], a.word[step % 2 * 2],
+                         a.word[step % 2 * 2 + 1]);
+        }
+    }
+    UNROLL
+    for (int i = 0; i < 8; i++)
+        sums[i / 4][i % 4] = fragments[i % 4 / 2][i % 2 * 2 + i / 4];
+}
+
+KERNEL(RESIDENT_BLOCKS) {
+    const Args *args = &arguments;
+    Shared &shared = shared_as<Shared>();
+    constexpr idx tiles_m = pieces(M, TILE_M), tiles_n = pieces(N, TILE_N);
+    const idx tile_n = (idx)(block_index() % tiles_n) * TILE_N;
+    const idx tile_m = (idx)(block_index() / tiles_n % tiles_m) * TILE_M;
+    const idx batch = block_index() / tiles_n / tiles_m;
+    const int warp = thread_index() / WARP, lane = thread_index() % WARP;
+
+    stage_rows(args, shared, batch, tile_m);
+    NO_UNROLL
+    for (int strip = 0; strip < STRIPS; strip++) {
+        const idx first_n = tile_n + (strip * WARPS + warp) * 32;
+        u32 b[STEPS][2][PLANES][4];
+        load_columns(args, batch, first_n + lane / 4 * 4, b);
+        if (strip == 0)
+            sync_block();
+        _Pragma("unroll 2")
+        for (int band = 0; band < TILE_M / 8; band++) {
+            float sums[2][4];
+            multiply_band(shared, band, b, sums);
+            UNROLL
+            for (int row = 0; row < 2; row++) {
+#if REGROUP
+                UNROLL
+                for (float &sum : sums[row])
+                    sum = shuffle(sum, lane % 8 * 4 + lane / 8);
+                const idx m = tile_m + 8 * band + lane / 8 * 2 + row, n = first_n + lane % 8 * 4;
+#else
+                const idx m = tile_m + 8 * band + lane % 4 * 2 + row, n = first_n + lane / 4 * 4;
+#endif
+                store(args, batch, m, n, live_lanes<N, 4>(n, m < M), sums[row]);
+            }
+        }
+    }
+}

@@ -1,0 +1,171 @@
+/* The words that hooks are written in, for CUDA: see emit/kernels/README.md. */
+#ifndef BALUN_CUDA_KERNELS_PRELUDE_CUH
+#define BALUN_CUDA_KERNELS_PRELUDE_CUH
+
+#include "cuda/kernels/ptx.cuh"
+
+#define HOOK INLINE
+#define MASK(condition) ((mask)(condition))
+#define LIBM(name) name
+
+#include "emit/kernels/scalar.h"
+
+typedef float vf;
+typedef double vd;
+typedef i64 vl;
+typedef mask vb;
+
+#define PACK(type, name) type name[HOOK_LANES] = {}
+#define EACH_LANE() UNROLL for (int lane = 0; lane < HOOK_LANES; lane++)
+#define FOR_LANES(live) EACH_LANE() if ((live) >> lane & 1)
+#define LANE(pack) (pack)[lane]
+#define ARGUMENT(type, array) (array)[lane]
+#define RETURN(type, array, value) (array)[lane] = (value)
+#define SPLAT(type, scalar) ((type)(scalar))
+#define IS_LIVE(live) MASK((live) >> lane & 1)
+#define EACH(type, expression) (expression)
+#define AT(value) (value)
+
+enum { WARP = 32 };
+
+INLINE constexpr int at_most(int a, int b) { return a < b ? a : b; }
+INLINE constexpr int at_least(int a, int b) { return a > b ? a : b; }
+INLINE constexpr i64 pieces(i64 whole, i64 piece) { return (whole + piece - 1) / piece; }
+
+/* The live lanes of a hook call at `start`, a multiple of LANES, along a coordinate of EXTENT. */
+template <i64 EXTENT, int LANES> INLINE lanes_t live_lanes(idx start, bool others_live = true) {
+    if (EXTENT % LANES == 0)
+        return others_live && start < EXTENT ? (1U << LANES) - 1 : 0;
+    return others_live ? first_lanes((idx)EXTENT - start, LANES) : 0;
+}
+
+template <class Layout> INLINE Layout &shared_as() {
+    static_assert(sizeof(Layout) <= SHARED_BYTES, "the launch has too little shared memory");
+    return *(Layout *)shared_memory();
+}
+
+/* COUNT values that move as one access. */
+template <class T, int COUNT> union alignas(sizeof(T) * COUNT) Vector {
+    T element[COUNT];
+    u32 word[(sizeof(T) * COUNT + 3) / 4];
+};
+
+template <class T> INLINE T shuffle(T value, int lane) {
+    union {
+        T value;
+        u32 word[sizeof(T) / 4];
+    } pun = {value};
+    UNROLL
+    for (u32 &word : pun.word)
+        word = shuffle_word(word, lane);
+    return pun.value;
+}
+
+template <int COUNT, bool READ_ONLY, class T> INLINE auto load_vector(const T *p, bool live) {
+    Vector<T, at_least(COUNT, 4 / sizeof(T))> vector = {};
+    if constexpr (READ_ONLY && sizeof(T) * COUNT >= 4) {
+        load_words_if(live, p, vector.word);
+    } else if (live) {
+        UNROLL
+        for (int i = 0; i < COUNT; i++)
+            vector.element[i] = p[i];
+    }
+    return vector;
+}
+
+/* Where in memory order a group of WIDTH lanes has its i-th lane. */
+template <i64 STRIDE, int WIDTH> INLINE constexpr int slot_of(int i) {
+    return STRIDE < 0 ? WIDTH - 1 - i : i;
+}
+
+template <auto READ, i64 STRIDE, int WIDTH, int PHASE, bool READ_ONLY, class V, int LANES, class T>
+INLINE void load_lanes(V (&pack)[LANES], const T *p, lanes_t live) {
+    constexpr bool in_pairs = PHASE >= 0 && WIDTH > 1;
+    UNROLL
+    for (int first = 0; first < LANES; first += WIDTH) {
+        const T *lowest = p + (first + slot_of<STRIDE, WIDTH>(0)) * STRIDE - (in_pairs ? PHASE : 0);
+        const bool wanted = STRIDE == 0 ? live != 0 : live >> first & 1;
+        const auto vector = load_vector<in_pairs ? 2 * WIDTH : WIDTH, READ_ONLY>(lowest, wanted);
+        UNROLL
+        for (int i = 0; i < WIDTH; i++)
+            pack[first + i] =
+                READ(&vector.element[in_pairs ? 2 * i + PHASE : slot_of<STRIDE, WIDTH>(i)]);
+    }
+}
+
+template <auto WRITE, i64 STRIDE, int WIDTH, class V, int LANES, class T>
+INLINE void store_lanes(const V (&pack)[LANES], T *p, lanes_t live) {
+    UNROLL
+    for (int first = 0; first < LANES; first += WIDTH) {
+        T *lowest = p + (first + slot_of<STRIDE, WIDTH>(0)) * STRIDE;
+        if constexpr (sizeof(T) * WIDTH >= 4) {
+            Vector<T, WIDTH> vector;
+            UNROLL
+            for (int i = 0; i < WIDTH; i++)
+                WRITE(&vector.element[slot_of<STRIDE, WIDTH>(i)], pack[first + i]);
+            store_words_if(live >> first & 1, lowest, vector.word);
+        } else if (live >> first & 1) {
+            UNROLL
+            for (int i = 0; i < WIDTH; i++)
+                WRITE(lowest + slot_of<STRIDE, WIDTH>(i), pack[first + i]);
+        }
+    }
+}
+
+#define LOAD(pack, dtype, p, stride, width, phase, read_only, live)                                \
+    load_lanes<read_##dtype, stride, width, phase, read_only>(pack, p, live)
+#define STORE(pack, dtype, p, stride, width, live)                                                 \
+    store_lanes<write_##dtype, stride, width>(pack, p, live)
+
+INLINE vb b_not(vb a) { return !a; }
+INLINE vb b_and(vb a, vb b) { return a & b; }
+INLINE vb b_or(vb a, vb b) { return a | b; }
+INLINE vb b_xor(vb a, vb b) { return a ^ b; }
+INLINE vb b_where(vb condition, vb a, vb b) { return condition ? a : b; }
+
+/* The elementary functions are those of CUDA's maths library, as eager's are. */
+INLINE vf v_neg(vf a) { return -a; }
+INLINE vf v_abs(vf a) { return fabsf(a); }
+INLINE vf v_floor(vf a) { return floorf(a); }
+INLINE vf v_ceil(vf a) { return ceilf(a); }
+INLINE vf v_trunc(vf a) { return truncf(a); }
+INLINE vf v_round(vf a) { return rintf(a); }
+INLINE vf v_sqrt(vf a) { return sqrtf(a); }
+INLINE vf v_rsqrt(vf a) { return rsqrtf(a); }
+INLINE vf v_exp(vf a) { return expf(a); }
+INLINE vf v_expm1(vf a) { return expm1f(a); }
+INLINE vf v_log(vf a) { return logf(a); }
+INLINE vf v_log1p(vf a) { return log1pf(a); }
+INLINE vf v_sin(vf a) { return sinf(a); }
+INLINE vf v_cos(vf a) { return cosf(a); }
+INLINE vf v_tanh(vf a) { return tanhf(a); }
+INLINE vf v_erf(vf a) { return erff(a); }
+INLINE vf v_add(vf a, vf b) { return a + b; }
+INLINE vf v_sub(vf a, vf b) { return a - b; }
+INLINE vf v_mul(vf a, vf b) { return a * b; }
+INLINE vf v_div(vf a, vf b) { return a / b; }
+INLINE vf v_rem(vf a, vf b) { return fmodf(a, b); }
+INLINE vf v_pow(vf a, vf b) { return powf(a, b); }
+INLINE vf v_max(vf a, vf b) { return larger(a, b); }
+INLINE vf v_min(vf a, vf b) { return smaller(a, b); }
+INLINE vb v_eq(vf a, vf b) { return a == b; }
+INLINE vb v_ne(vf a, vf b) { return a != b; }
+INLINE vb v_lt(vf a, vf b) { return a < b; }
+INLINE vb v_le(vf a, vf b) { return a <= b; }
+INLINE vf v_fma(vf a, vf b, vf c) { return fmaf(a, b, c); }
+INLINE vf v_where(vb condition, vf a, vf b) { return condition ? a : b; }
+INLINE vf v_from_mask(vb a) { return a ? 1.0f : 0.0f; }
+INLINE vf v_round_f16(vf a) { return float_from_f16(f16_from_float(a)); }
+INLINE vf v_round_bf16(vf a) { return float_from_bits(bf16_pair(0, a)); }
+INLINE vf v_round_tf32(vf a) { return float_from_bits(tf32_bits(a)); }
+
+/* Results that would be subnormal are zero. */
+INLINE vf v_sigmoid(vf a) { return fast_reciprocal(1 + expf(-a)); }
+
+INLINE vf v_exp_bounded(vf a) { return fast_exp2(a * 0x1.715476p0f); }
+INLINE vf v_ratio(vf a, vf b) { return a * fast_reciprocal(b); }
+INLINE vf v_at_most(vf a, vf limit) { return fminf(a, limit); }
+
+#include "emit/kernels/math.h"
+
+#endif

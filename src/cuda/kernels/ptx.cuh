@@ -1,0 +1,325 @@
+/* Everything that only a GPU can do, one small function each. The simulator brings its own. */
+#ifndef BALUN_CUDA_KERNELS_PTX_CUH
+#define BALUN_CUDA_KERNELS_PTX_CUH
+
+#define INLINE __device__ __forceinline__
+#define UNROLL _Pragma("unroll")
+#define NO_UNROLL _Pragma("unroll 1")
+
+#if CLUSTER > 1
+#define IN_CLUSTERS __cluster_dims__(CLUSTER, 1, 1)
+#else
+#define IN_CLUSTERS
+#endif
+
+/* Opens the kernel, promising that this many of its blocks fit on a multiprocessor. */
+#define KERNEL(resident_blocks)                                                                    \
+    extern "C" __global__ void IN_CLUSTERS __launch_bounds__(THREADS, resident_blocks)             \
+        balun_kernel(const __grid_constant__ Args arguments)
+
+typedef unsigned u32;
+typedef unsigned long long u64;
+
+INLINE int thread_index() { return (int)threadIdx.x; }
+INLINE int block_index() { return (int)blockIdx.x; }
+INLINE int block_count() { return (int)gridDim.x; }
+
+/* SHARED_BYTES bytes, aligned to 128. */
+INLINE void *shared_memory() {
+    extern __shared__ __align__(128) char block_memory[];
+    return block_memory;
+}
+
+INLINE u32 shared_address(const void *p) { return (u32)__cvta_generic_to_shared(p); }
+
+INLINE void sync_block() { __syncthreads(); }
+INLINE void sync_warp() { __syncwarp(); }
+
+/* Barrier `id`, from 1, opens once `threads` have arrived or are waiting. */
+INLINE void named_barrier_wait(int id, int threads) {
+    asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+
+INLINE void named_barrier_arrive(int id, int threads) {
+    asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+
+/* The `word` of another lane. The whole warp takes part. */
+INLINE u32 shuffle_word(u32 word, int lane) { return __shfl_sync(0xffffffff, word, lane); }
+
+/* Predicated, so that a hook is straight-line code whose loads can all be in flight at once. The
+ * memory must not change during the launch. */
+INLINE void load_words_if(bool live, const void *p, u32 (&w)[1]) {
+    asm("{.reg .pred p; setp.ne.u32 p, %2, 0; @p ld.global.nc.b32 %0, [%1];}"
+        : "=r"(w[0])
+        : "l"(p), "r"((u32)live));
+}
+
+INLINE void load_words_if(bool live, const void *p, u32 (&w)[2]) {
+    asm("{.reg .pred p; setp.ne.u32 p, %3, 0; @p ld.global.nc.v2.b32 {%0, %1}, [%2];}"
+        : "=r"(w[0]), "=r"(w[1])
+        : "l"(p), "r"((u32)live));
+}
+
+INLINE void load_words_if(bool live, const void *p, u32 (&w)[4]) {
+    asm("{.reg .pred p; setp.ne.u32 p, %5, 0; @p ld.global.nc.v4.b32 {%0, %1, %2, %3}, [%4];}"
+        : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3])
+        : "l"(p), "r"((u32)live));
+}
+
+INLINE void store_words_if(bool live, void *p, const u32 (&w)[1]) {
+    asm volatile("{.reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.b32 [%1], %2;}"
+                 :
+                 : "r"((u32)live), "l"(p), "r"(w[0])
+                 : "memory");
+}
+
+INLINE void store_words_if(bool live, void *p, const u32 (&w)[2]) {
+    asm volatile("{.reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.v2.b32 [%1], {%2, %3};}"
+                 :
+                 : "r"((u32)live), "l"(p), "r"(w[0]), "r"(w[1])
+                 : "memory");
+}
+
+INLINE void store_words_if(bool live, void *p, const u32 (&w)[4]) {
+    asm volatile("{.reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.v4.b32 [%1], {%2, %3, %4, %5};}"
+                 :
+                 : "r"((u32)live), "l"(p), "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3])
+                 : "memory");
+}
+
+/* One word that another block writes, or reads, during the launch. */
+INLINE u64 peek(const u64 *p) {
+    u64 word;
+    asm volatile("ld.relaxed.gpu.global.b64 %0, [%1];" : "=l"(word) : "l"(p) : "memory");
+    return word;
+}
+
+INLINE void post(u64 *p, u64 word) {
+    asm volatile("st.relaxed.gpu.global.b64 [%0], %1;" ::"l"(p), "l"(word) : "memory");
+}
+
+/* Within 2 ulps and 1 ulp. Subnormals count as zero. */
+INLINE float fast_exp2(float x) {
+    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+
+INLINE float fast_reciprocal(float x) {
+    asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+
+/* NaN wins. */
+INLINE float larger(float a, float b) {
+    asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    return a;
+}
+
+INLINE float smaller(float a, float b) {
+    asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    return a;
+}
+
+/* To nearest, ties away from zero. */
+INLINE u32 tf32_bits(float x) {
+    u32 bits;
+    asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(x));
+    return bits;
+}
+
+/* To nearest even, with `low` in the low half. */
+INLINE u32 bf16_pair(float low, float high) {
+    u32 bits;
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
+    return bits;
+}
+
+#define NATIVE_HALF_CONVERSIONS
+
+INLINE float float_from_f16(unsigned short half) {
+    float value;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(half));
+    return value;
+}
+
+INLINE unsigned short f16_from_float(float value) {
+    unsigned short half;
+    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(half) : "f"(value));
+    return half;
+}
+
+/* Tensor-core fragments. With g = lane / 4 and t = lane % 4, and a word holding one TF32 or two
+ * bfloat16 values, a lane has:
+ *
+ *     a   (row, word of k):  (g, t)   (g + 8, t)    (g, t + 4)   (g + 8, t + 4)
+ *     b   (word of k, col):  (t, g)   (t + 4, g)
+ *     d   (row, col):        (g, 2t)  (g, 2t + 1)   (g + 8, 2t)  (g + 8, 2t + 1)
+ *
+ * The sums are truncated, not rounded. */
+INLINE void mma_tf32(float (&d)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+    asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 "
+        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+        : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+INLINE void mma_bf16(float (&d)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+    asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 "
+        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+        : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+/* Lane 8i + r points at the 16 bytes of row r of matrix i. words[i] becomes word t of its row g. */
+INLINE void load_matrices(u32 (&words)[4], const void *row) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+                 : "r"(shared_address(row))
+                 : "memory");
+}
+
+#if HOPPER
+
+/* A phase ends when all its arrivals, and all the bytes that they announced, have come. */
+INLINE void mbarrier_init(u64 *barrier, int arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;"
+                 :
+                 : "r"(shared_address(barrier)), "r"(arrivals)
+                 : "memory");
+}
+
+INLINE void mbarrier_arrive(u64 *barrier) {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(barrier))
+                 : "memory");
+}
+
+INLINE void mbarrier_arrive_expecting(u64 *barrier, int bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
+                 :
+                 : "r"(shared_address(barrier)), "r"(bytes)
+                 : "memory");
+}
+
+/* Waits until the current phase's parity is not `parity`, so 1 passes on a fresh barrier. */
+INLINE void mbarrier_wait(u64 *barrier, int parity) {
+    asm volatile("{.reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;"
+                 "@!done bra again;}"
+                 :
+                 : "r"(shared_address(barrier)), "r"(parity)
+                 : "memory");
+}
+
+/* Lets bulk copies and wgmma see this thread's earlier writes to shared memory. */
+INLINE void fence_for_async_readers() { asm volatile("fence.proxy.async;" ::: "memory"); }
+
+/* Global to shared. Addresses and size are multiples of 16. */
+INLINE void bulk_load(void *to, const void *from, int bytes, u64 *barrier) {
+    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes "
+                 "[%0], [%1], %2, [%3];"
+                 :
+                 : "r"(shared_address(to)), "l"(from), "r"(bytes), "r"(shared_address(barrier))
+                 : "memory");
+}
+
+INLINE void sync_cluster() {
+    asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+}
+
+/* Writes to the same place in block `rank` of the cluster, and counts 4 bytes on its barrier. */
+INLINE void send_to_block(int rank, float *to, float value, u64 *barrier) {
+    asm volatile("{.reg .b32 to, barrier;"
+                 "mapa.shared::cluster.u32 to, %0, %3; mapa.shared::cluster.u32 barrier, %2, %3;"
+                 "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.f32 "
+                 "[to], %1, [barrier];}"
+                 :
+                 : "r"(shared_address(to)), "f"(value), "r"(shared_address(barrier)), "r"(rank)
+                 : "memory");
+}
+
+/* A warpgroup hands registers back, or takes them. */
+template <int COUNT> INLINE void shrink_registers() {
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT));
+}
+
+template <int COUNT> INLINE void grow_registers() {
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT));
+}
+
+/* An unswizzled operand whose column n has the 16 bytes of k-half h at start + h * half_bytes +
+ * n * 16. Adding i to a descriptor moves it 16 i bytes on. */
+INLINE u64 matrix_descriptor(const void *start, int half_bytes) {
+    return (shared_address(start) & 0x3ffff) >> 4 | (u64)(half_bytes >> 4) << 16 | 8ULL << 32;
+}
+
+/* A fence goes between other uses of a wgmma's registers and the wgmma; a commit and a wait go
+ * between it and their next use. */
+INLINE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+INLINE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+template <int PENDING> INLINE void wgmma_wait() {
+    asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+}
+
+/* Keeps the compiler from moving uses of these registers across a fence or a wait. */
+template <int COUNT> INLINE void pin(float (&registers)[COUNT]) {
+    UNROLL
+    for (int i = 0; i < COUNT; i++)
+        asm volatile("" : "+f"(registers[i])::"memory");
+}
+
+template <int COUNT> INLINE void pin(u32 (&registers)[COUNT]) {
+    UNROLL
+    for (int i = 0; i < COUNT; i++)
+        asm volatile("" : "+r"(registers[i])::"memory");
+}
+
+#define FOUR(d, i) "+f"(d[i]), "+f"(d[(i) + 1]), "+f"(d[(i) + 2]), "+f"(d[(i) + 3])
+#define SIXTEEN(d, i) FOUR(d, i), FOUR(d, (i) + 4), FOUR(d, (i) + 8), FOUR(d, (i) + 12)
+
+/* 64 rows, 16 to a warp, by twice as many columns as d has elements. Each four of d are the
+ * fragment of 8 columns. */
+INLINE void wgmma_tf32(float (&d)[48], const u32 (&a)[4], u64 b, bool accumulate) {
+    asm volatile("{.reg .pred p; setp.ne.u32 p, %53, 0;"
+                 "wgmma.mma_async.sync.aligned.m64n96k8.f32.tf32.tf32 "
+                 "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11,"
+                 " %12, %13, %14, %15, %16, %17, %18, %19, %20, %21, %22, %23,"
+                 " %24, %25, %26, %27, %28, %29, %30, %31, %32, %33, %34, %35,"
+                 " %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47},"
+                 "{%48, %49, %50, %51}, %52, p, 1, 1;}"
+                 : SIXTEEN(d, 0), SIXTEEN(d, 16), SIXTEEN(d, 32)
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"((u32)accumulate));
+}
+
+INLINE void wgmma_tf32(float (&d)[96], const u32 (&a)[4], u64 b, bool accumulate) {
+    asm volatile("{.reg .pred p; setp.ne.u32 p, %101, 0;"
+                 "wgmma.mma_async.sync.aligned.m64n192k8.f32.tf32.tf32 "
+                 "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11,"
+                 " %12, %13, %14, %15, %16, %17, %18, %19, %20, %21, %22, %23,"
+                 " %24, %25, %26, %27, %28, %29, %30, %31, %32, %33, %34, %35,"
+                 " %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47,"
+                 " %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59,"
+                 " %60, %61, %62, %63, %64, %65, %66, %67, %68, %69, %70, %71,"
+                 " %72, %73, %74, %75, %76, %77, %78, %79, %80, %81, %82, %83,"
+                 " %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95},"
+                 "{%96, %97, %98, %99}, %100, p, 1, 1;}"
+                 : SIXTEEN(d, 0), SIXTEEN(d, 16), SIXTEEN(d, 32), SIXTEEN(d, 48), SIXTEEN(d, 64), SIXTEEN(d, 80)
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"((u32)accumulate));
+}
+
+INLINE void wgmma_bf16(float (&d)[64], const u32 (&a)[4], u64 b, bool accumulate) {
+    asm volatile("{.reg .pred p; setp.ne.u32 p, %69, 0;"
+                 "wgmma.mma_async.sync.aligned.m64n128k16.f32.bf16.bf16 "
+                 "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11,"
+                 " %12, %13, %14, %15, %16, %17, %18, %19, %20, %21, %22, %23,"
+                 " %24, %25, %26, %27, %28, %29, %30, %31, %32, %33, %34, %35,"
+                 " %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47,"
+                 " %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59,"
+                 " %60, %61, %62, %63},"
+                 "{%64, %65, %66, %67}, %68, p, 1, 1, 0;}"
+                 : SIXTEEN(d, 0), SIXTEEN(d, 16), SIXTEEN(d, 32), SIXTEEN(d, 48)
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"((u32)accumulate));
+}
+
+#endif
+#endif

@@ -1,0 +1,45 @@
+/* Float32 products on bfloat16 tensor cores. An operand is cut into three planes whose sum is
+ * exactly the operand, and the six largest of the nine products are formed. The other three come
+ * to under 2^-23 of the whole, with no bias. */
+#ifndef BALUN_CUDA_KERNELS_SPLIT_CUH
+#define BALUN_CUDA_KERNELS_SPLIT_CUH
+
+enum { HIGH, MIDDLE, LOW, PLANES };
+enum { PRODUCTS = 6 };
+
+/* Smallest first, because the tensor cores truncate each sum. */
+INLINE constexpr int plane_of_a(int product) {
+    return product == 0 ? LOW : product == 2 || product == 3 ? MIDDLE : HIGH;
+}
+
+INLINE constexpr int plane_of_b(int product) {
+    return product == 1 ? LOW : product == 2 || product == 4 ? MIDDLE : HIGH;
+}
+
+/* An infinity or NaN goes to the low plane, with its sign alone in the high one. The low plane
+ * meets only the other operand's high plane, which has that operand's sign and is zero only when
+ * it is, so the product is the infinity or NaN that it should be. */
+INLINE void split_pair(float first, float second, u32 (&planes)[PLANES]) {
+    float high[2], middle[2], rest[2];
+    UNROLL
+    for (int i = 0; i < 2; i++) {
+        const float x = i ? second : first;
+        const bool finite = fabsf(x) < INFINITE;
+        high[i] = finite ? float_from_bits(bits_of_float(x) & 0xffff0000) : copysignf(1, x);
+        rest[i] = x - high[i];
+        middle[i] = finite ? rest[i] : 0;
+    }
+    planes[HIGH] = bits_of_float(high[0]) >> 16 | bits_of_float(high[1]);
+    planes[MIDDLE] = bf16_pair(middle[0], middle[1]);
+    planes[LOW] = bf16_pair(rest[0] - float_from_bits(planes[MIDDLE] << 16),
+                            rest[1] - float_from_bits(planes[MIDDLE] & 0xffff0000));
+}
+
+/* Dead lanes load anything, and must add nothing to a sum. */
+template <int COUNT> INLINE void zero_from(idx k, float (&values)[COUNT]) {
+    UNROLL
+    for (int i = 0; i < COUNT; i++)
+        values[i] = k + i < K ? values[i] : 0;
+}
+
+#endif

@@ -1,0 +1,77 @@
+#include "cuda/schedule.h"
+
+#include "base/integers.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+int tuned(const Gpu *gpu, const char *name, int64_t usual) {
+    const size_t length = strlen(name);
+    for (const char *entry = gpu->tuning; entry; entry = strchr(entry, ',')) {
+        entry += *entry == ',';
+        if (strncmp(entry, name, length) != 0 || entry[length] != '=')
+            continue;
+        char *end;
+        const long value = strtol(entry + length + 1, &end, 10);
+        if (value < 1 || value > 1 << 20 || (*end && *end != ','))
+            fail(BALUN_INVALID, "BALUN_CUDA_TUNE gives %s something other than a positive number",
+                 name);
+        return (int)value;
+    }
+    return (int)usual;
+}
+
+void reserve_index(Emitter *emitter, int64_t count) {
+    emitter->largest_index = max_of(emitter->largest_index, count);
+}
+
+void finish_launch(const Gpu *gpu, Emitter *emitter, const char *variant, const char *file,
+                   Grid grid) {
+    if (grid.blocks > INT32_MAX)
+        fail(BALUN_UNSUPPORTED, "a kernel would need %" PRId64 " blocks", grid.blocks);
+    REQUIRE(grid.blocks > 0 && grid.shared_bytes <= gpu->shared_bytes);
+    emit_constant(emitter, "HOPPER", gpu->hopper);
+    emit_constant(emitter, "THREADS", grid.threads);
+    emit_constant(emitter, "SHARED_BYTES", grid.shared_bytes);
+    emit_constant(emitter, "CLUSTER", max_of(grid.cluster, 1));
+    Launch *launch =
+        emitter_finish(emitter, variant, "cuda/kernels/prelude.cuh",
+                       formatted(emitter->schedule->plan->arena, "cuda/kernels/%s", file));
+    launch->geometry[BLOCKS] = grid.blocks;
+    launch->geometry[THREADS] = grid.threads;
+    launch->geometry[SHARED_BYTES] = grid.shared_bytes;
+}
+
+static void schedule_map(const Gpu *gpu, Schedule *schedule, const Kernel *kernel) {
+    enum { MAP_THREADS = 256, ELEMENTS_PER_THREAD = 4 };
+    Emitter *emitter = emitter_start(schedule, kernel);
+    const Shape *shape = &kernel->root->shape;
+    const Axes all = axes_range(0, shape->rank);
+    const Axes columns = best_lane_axes(emitter, NULL, true, all),
+               rows = axes_without(all, columns);
+    const int lanes = lane_fit(emitter, NULL, columns).width;
+    const int64_t runs = axes_extent(rows, shape) * ceil_div(axes_extent(columns, shape), lanes);
+    const bool fills_gpu = runs > 2048 * (int64_t)gpu->multiprocessors;
+    const int items = tuned(gpu, "map_items", fills_gpu ? ELEMENTS_PER_THREAD / lanes : 1);
+
+    reserve_index(emitter, runs * lanes);
+    emit_constant(emitter, "ROWS", axes_extent(rows, shape));
+    emit_constant(emitter, "COLUMNS", axes_extent(columns, shape));
+    emit_constant(emitter, "LANES", lanes);
+    emit_constant(emitter, "ITEMS", items);
+    emit_store_hook(emitter, "store",
+                    &(Frame){{{"row", rows}, {"column", columns}}, .along = 1, .lanes = lanes});
+    finish_launch(gpu, emitter, "map", "map.cu",
+                  (Grid){ceil_div(runs, (int64_t)MAP_THREADS * items), MAP_THREADS});
+}
+
+void cuda_schedule(const Gpu *gpu, Schedule *schedule, const Kernel *kernel) {
+    switch (kernel->family) {
+    case FAMILY_MAP: schedule_map(gpu, schedule, kernel); break;
+    case FAMILY_REDUCE: schedule_reduce(gpu, schedule, kernel); break;
+    case FAMILY_SCAN: schedule_scan(gpu, schedule, kernel); break;
+    case FAMILY_CONTRACT: schedule_contract(gpu, schedule, kernel); break;
+    case FAMILY_LOOP: schedule_loop(gpu, schedule, kernel); break;
+    }
+}

@@ -1,0 +1,51 @@
+/* Chooses each kernel's CUDA variant and tiles. This needs no GPU, only a description of one. */
+#ifndef BALUN_CUDA_SCHEDULE_H
+#define BALUN_CUDA_SCHEDULE_H
+
+#include "emit/emit.h"
+
+typedef struct Gpu {
+    int multiprocessors;
+    int shared_bytes;   /* The most that one block may have. */
+    bool hopper;        /* Whether the sm_90a variants may be used. */
+    const char *tuning; /* "name=value,...": overrides of the choices that tuned() is asked for. */
+} Gpu;
+
+/* Launch.geometry */
+enum { BLOCKS, THREADS, SHARED_BYTES };
+
+enum { WARP = 32, WARPGROUP = 128 };
+
+void cuda_schedule(const Gpu *gpu, Schedule *schedule, const Kernel *kernel);
+
+/* The bytes of weights that a loop kernel keeps on chip. */
+int64_t cuda_loop_capacity(const Gpu *gpu);
+
+/* The rest is shared by the files that schedule each family. */
+
+void schedule_reduce(const Gpu *gpu, Schedule *schedule, const Kernel *kernel);
+void schedule_scan(const Gpu *gpu, Schedule *schedule, const Kernel *kernel);
+void schedule_contract(const Gpu *gpu, Schedule *schedule, const Kernel *kernel);
+void schedule_loop(const Gpu *gpu, Schedule *schedule, const Kernel *kernel);
+
+/* False, having done nothing, if the contraction does not suit the Hopper convolution. */
+bool schedule_convolution(const Gpu *gpu, Schedule *schedule, const Kernel *kernel);
+
+/* `usual`, unless the tuning names another value. */
+int tuned(const Gpu *gpu, const char *name, int64_t usual);
+
+typedef struct Grid {
+    int64_t blocks;
+    int threads;
+    int64_t shared_bytes;
+    int cluster; /* 0 for none. */
+} Grid;
+
+/* Adds the launch of kernels/`file`. */
+void finish_launch(const Gpu *gpu, Emitter *emitter, const char *variant, const char *file,
+                   Grid grid);
+
+/* Makes idx wide enough for a count that only the template forms. */
+void reserve_index(Emitter *emitter, int64_t count);
+
+#endif
