@@ -202,6 +202,7 @@ class KernelRunner:
     def __init__(
         self, segment: Segment, compiled: Specialisation, arguments: tuple[Any, ...]
     ) -> None:
+        self.segment = segment
         self.compiled = compiled
         self.read = [
             x.new_empty_strided(x.shape, x.stride()).copy_(x.detach())

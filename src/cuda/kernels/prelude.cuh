@@ -32,11 +32,11 @@ INLINE constexpr int at_most(int a, int b) { return a < b ? a : b; }
 INLINE constexpr int at_least(int a, int b) { return a > b ? a : b; }
 INLINE constexpr i64 pieces(i64 whole, i64 piece) { return (whole + piece - 1) / piece; }
 
-/* The live lanes of a hook call at `start`, a multiple of LANES, along a coordinate of EXTENT. */
-template <i64 EXTENT, int LANES> INLINE lanes_t live_lanes(idx start, bool others_live = true) {
-    if (EXTENT % LANES == 0)
-        return others_live && start < EXTENT ? (1U << LANES) - 1 : 0;
-    return others_live ? first_lanes((idx)EXTENT - start, LANES) : 0;
+/* The live lanes of a hook call at `start`, a multiple of COUNT, along a coordinate of EXTENT. */
+template <i64 EXTENT, int COUNT> INLINE lanes_t live_lanes(idx start, bool others_live = true) {
+    if (EXTENT % COUNT == 0)
+        return others_live && start < EXTENT ? (1U << COUNT) - 1 : 0;
+    return others_live ? first_lanes((idx)EXTENT - start, COUNT) : 0;
 }
 
 template <class Layout> INLINE Layout &shared_as() {
@@ -73,41 +73,41 @@ template <int COUNT, bool READ_ONLY, class T> INLINE auto load_vector(const T *p
     return vector;
 }
 
-/* Where in memory order a group of WIDTH lanes has its i-th lane. */
-template <i64 STRIDE, int WIDTH> INLINE constexpr int slot_of(int i) {
-    return STRIDE < 0 ? WIDTH - 1 - i : i;
+/* Where in memory order a group of GROUP lanes has its i-th lane. */
+template <i64 STRIDE, int GROUP> INLINE constexpr int slot_of(int i) {
+    return STRIDE < 0 ? GROUP - 1 - i : i;
 }
 
-template <auto READ, i64 STRIDE, int WIDTH, int PHASE, bool READ_ONLY, class V, int LANES, class T>
-INLINE void load_lanes(V (&pack)[LANES], const T *p, lanes_t live) {
-    constexpr bool in_pairs = PHASE >= 0 && WIDTH > 1;
+template <auto READ, i64 STRIDE, int GROUP, int PHASE, bool READ_ONLY, class V, int COUNT, class T>
+INLINE void load_lanes(V (&pack)[COUNT], const T *p, lanes_t live) {
+    constexpr bool in_pairs = PHASE >= 0 && GROUP > 1;
     UNROLL
-    for (int first = 0; first < LANES; first += WIDTH) {
-        const T *lowest = p + (first + slot_of<STRIDE, WIDTH>(0)) * STRIDE - (in_pairs ? PHASE : 0);
+    for (int first = 0; first < COUNT; first += GROUP) {
+        const T *lowest = p + (first + slot_of<STRIDE, GROUP>(0)) * STRIDE - (in_pairs ? PHASE : 0);
         const bool wanted = STRIDE == 0 ? live != 0 : live >> first & 1;
-        const auto vector = load_vector<in_pairs ? 2 * WIDTH : WIDTH, READ_ONLY>(lowest, wanted);
+        const auto vector = load_vector<in_pairs ? 2 * GROUP : GROUP, READ_ONLY>(lowest, wanted);
         UNROLL
-        for (int i = 0; i < WIDTH; i++)
+        for (int i = 0; i < GROUP; i++)
             pack[first + i] =
-                READ(&vector.element[in_pairs ? 2 * i + PHASE : slot_of<STRIDE, WIDTH>(i)]);
+                READ(&vector.element[in_pairs ? 2 * i + PHASE : slot_of<STRIDE, GROUP>(i)]);
     }
 }
 
-template <auto WRITE, i64 STRIDE, int WIDTH, class V, int LANES, class T>
-INLINE void store_lanes(const V (&pack)[LANES], T *p, lanes_t live) {
+template <auto WRITE, i64 STRIDE, int GROUP, class V, int COUNT, class T>
+INLINE void store_lanes(const V (&pack)[COUNT], T *p, lanes_t live) {
     UNROLL
-    for (int first = 0; first < LANES; first += WIDTH) {
-        T *lowest = p + (first + slot_of<STRIDE, WIDTH>(0)) * STRIDE;
-        if constexpr (sizeof(T) * WIDTH >= 4) {
-            Vector<T, WIDTH> vector;
+    for (int first = 0; first < COUNT; first += GROUP) {
+        T *lowest = p + (first + slot_of<STRIDE, GROUP>(0)) * STRIDE;
+        if constexpr (sizeof(T) * GROUP >= 4) {
+            Vector<T, GROUP> vector;
             UNROLL
-            for (int i = 0; i < WIDTH; i++)
-                WRITE(&vector.element[slot_of<STRIDE, WIDTH>(i)], pack[first + i]);
+            for (int i = 0; i < GROUP; i++)
+                WRITE(&vector.element[slot_of<STRIDE, GROUP>(i)], pack[first + i]);
             store_words_if(live >> first & 1, lowest, vector.word);
         } else if (live >> first & 1) {
             UNROLL
-            for (int i = 0; i < WIDTH; i++)
-                WRITE(lowest + slot_of<STRIDE, WIDTH>(i), pack[first + i]);
+            for (int i = 0; i < GROUP; i++)
+                WRITE(lowest + slot_of<STRIDE, GROUP>(i), pack[first + i]);
         }
     }
 }

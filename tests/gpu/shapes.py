@@ -1,0 +1,137 @@
+"""Programs that reach every CUDA variant at full size, and the tile choices to try on each."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from balun.tools.problems import find_problems
+from torch import nn
+
+PORTABLE = "portable"  # Stands for BALUN_CUDA_TIER=sm_80 among the values of BALUN_CUDA_TUNE.
+
+
+@dataclass
+class Shape:
+    build: Callable[[], tuple[Callable, list[torch.Tensor]]]
+    choices: str = ""  # Values of BALUN_CUDA_TUNE, separated by spaces.
+    tf32: bool = True  # PyTorch's switch for convolutions.
+
+
+def workload(name, choices="", **more):
+    def build():
+        problem = find_problems([name])[0].load()
+        return problem.Model(*problem.get_init_inputs()), problem.get_inputs()
+
+    return Shape(build, choices, **more)
+
+
+def program(function, *shapes, choices=""):
+    return Shape(lambda: (function, [torch.rand(shape) for shape in shapes]), choices)
+
+
+def layers(make, *shapes, choices=""):
+    return Shape(lambda: (make(), [torch.rand(shape) for shape in shapes]), choices)
+
+
+def convolution(shape, filters, size, *after, choices="", **options):
+    def make():
+        return nn.Sequential(nn.Conv2d(shape[1], filters, size, **options), *after)
+
+    return layers(make, shape, choices=choices)
+
+
+class Recurrent(nn.Module):
+    def __init__(self, cell):
+        super().__init__()
+        self.project = nn.Linear(cell.input_size, len(cell.bias_ih))
+        self.recur = nn.Linear(cell.hidden_size, len(cell.bias_hh))
+        self.step = self.lstm if isinstance(cell, nn.LSTMCell) else self.gru
+
+    def lstm(self, x, h, c):
+        write, keep, value, read = (self.project(x) + self.recur(h)).chunk(4, 1)
+        c = keep.sigmoid() * c + write.sigmoid() * value.tanh()
+        return read.sigmoid() * c.tanh(), c
+
+    def gru(self, x, h, c):
+        (xr, xz, xn), (hr, hz, hn) = self.project(x).chunk(3, 1), self.recur(h).chunk(3, 1)
+        keep = (xz + hz).sigmoid()
+        return (1 - keep) * (xn + (xr + hr).sigmoid() * hn).tanh() + keep * h, c
+
+    def forward(self, xs, h):
+        c, states = h * 0.5, []
+        for x in xs:
+            h, c = self.step(x, h, c)
+            states.append(h)
+        return torch.stack(states)
+
+
+def transition(channels, filters):
+    convolve = nn.Conv2d(channels, filters, 1, bias=False)
+    return nn.Sequential(nn.BatchNorm2d(channels), nn.SiLU(), convolve, nn.AvgPool2d(2)).eval()
+
+
+def alternating(x):
+    for step in range(12):
+        x = (x * (step + 1)).softmax(step % 2)
+    return x
+
+
+THIN = "thin_regroup=2 thin_threads=128,thin_resident=4 thin_resident=3 thin_strips=2"
+SCAN = "team_depth=2 team_depth=8,scan_resident=2 scan_resident=5 scan_blocks=100000"
+COLUMNS = "team_depth=4 team_depth=16,scan_resident=2 team=8 team=4 scan_blocks=100000"
+REDUCE = "team_depth=2 team_depth=8 reduce_blocks=8 reduce_blocks=128"
+TILES = " ".join(f"mma_tile={tile}" for tile in range(1, 6))
+CLUSTERS = " ".join(
+    f"loop_cluster={cluster},loop_owned={owned},loop_threads={threads}"
+    for cluster, threads in ((2, 256), (4, 128), (4, 256), (8, 128), (8, 256))
+    for owned in (1, 2, 4)
+)
+
+SHAPES = {
+    "conv2d-mish-mish": workload(
+        "conv2d-mish-mish", f"{PORTABLE} convolve_band=1 convolve_band=6"
+    ),
+    "conv2d-mish-mish, no TF32": workload("conv2d-mish-mish", tf32=False),
+    "densenet121-transition": workload("densenet121-transition", f"{THIN} {REDUCE} thin_strips=4"),
+    "cumsum-reverse": workload("cumsum-reverse", SCAN),
+    "vanilla-rnn-hidden": workload(
+        "vanilla-rnn-hidden",
+        f"{PORTABLE} {CLUSTERS} mma_splits=1 mma_splits=4 mma_tile=1,mma_splits=4 "
+        "mma_tile=2,mma_splits=4 mma_tile=5,mma_splits=2",
+    ),
+    "tall-skinny-matmul": workload(
+        "tall-skinny-matmul", f"{THIN} thin_rows=64 thin_rows=128 thin_rows=128,thin_regroup=2"
+    ),
+    "matmul 1024": program(torch.mm, (1024, 1024), (1024, 1024), choices=TILES),
+    "matmul 4096": program(
+        torch.mm, (4096, 4096), (4096, 4096), choices=f"{PORTABLE} wgmma_band=8 wgmma_band=32"
+    ),
+    "matmul 8192": program(torch.mm, (8192, 8192), (8192, 8192)),
+    "matmul odd, transposed, GELU": program(
+        lambda a, b: F.gelu((a - 0.5).t() @ b.t()), (5003, 4099), (4501, 5003)
+    ),
+    "matmul k=48, odd": program(lambda a, b: (a @ b.t()).relu(), (20001, 48), (15004, 48)),
+    "linear, batch 16": layers(lambda: nn.Linear(8192, 8192), (16, 8192)),
+    "conv padded, ReLU": convolution((128, 64, 56, 56), 64, 3, nn.ReLU(), padding=1),
+    "conv 128 channels, SiLU": convolution((32, 128, 95, 101), 128, 3, nn.SiLU(), padding=1),
+    "conv 256 channels": convolution((64, 256, 28, 28), 256, 3, nn.ReLU(), padding=1),
+    "conv 5x5, stride 2": convolution((32, 32, 128, 128), 96, 5, nn.GELU(), stride=2),
+    "transition, eval": layers(lambda: transition(48, 96), (64, 48, 200, 200)),
+    "LSTM": layers(lambda: Recurrent(nn.LSTMCell(128, 256)), (40, 16, 128), (16, 256)),
+    "GRU": layers(lambda: Recurrent(nn.GRUCell(100, 150)), (30, 5, 100), (5, 150)),
+    "scan, short rows": program(lambda x: x.cumsum(1), (1 << 21, 128), choices="team_depth=2"),
+    "scan, odd rows": program(lambda x: x.cumsum(1), (1 << 18, 1001), choices="team_depth=16"),
+    "scan, long rows": program(lambda x: x.cumsum(1), (4, 1 << 26), choices=SCAN),
+    "scan, columns": program(lambda x: x.cumsum(0), (16384, 16384), choices=COLUMNS),
+    "scan, few columns": program(lambda x: x.cumsum(0), (1 << 18, 1024), choices=COLUMNS),
+    "scan, middle axis": program(lambda x: x.cumsum(1), (256, 64, 16384)),
+    "sum, short rows": program(lambda x: x.sum(1), (1 << 21, 128), choices="team_depth=8"),
+    "sum, odd rows": program(lambda x: x.sum(1), (1 << 18, 1001), choices="team_depth=16"),
+    "sum, long rows": program(lambda x: x.sum(1), (4, 1 << 26), choices=REDUCE),
+    "sum, columns": program(lambda x: x.sum(0), (16384, 16384), choices=COLUMNS),
+    "variance, few columns": program(lambda x: x.var(0), (1 << 22, 64)),
+    "argmax, rows": program(lambda x: x.argmax(1), (16384, 16384)),
+    "pointwise": program(lambda x: x * 2, (1 << 28,), choices="map_items=2 map_items=4"),
+    "many small kernels": program(alternating, (64, 64)),
+}

@@ -1,0 +1,135 @@
+"""Checks and times every tile choice of shapes.py on a GPU: a line of JSON each, and a table.
+
+Each shape has a process, so that they compile side by side and a hang costs one row. They take
+turns on the GPU. Times are medians, by KernelBench's protocol otherwise.
+"""
+
+import argparse
+import fcntl
+import json
+import multiprocessing.connection
+import os
+import re
+import signal
+import statistics
+import tempfile
+from contextlib import contextmanager
+from functools import partial
+
+import balun
+import torch
+from balun.tools.correctness import Reference
+from balun.tools.timing import L2_FLUSH_BYTES, cuda_trial
+from shapes import PORTABLE, SHAPES
+
+SECONDS_A_TURN = 30
+
+
+@contextmanager
+def turn_on_gpu(lock_path):
+    with open(lock_path) as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        signal.alarm(SECONDS_A_TURN)
+        try:
+            yield
+            torch.cuda.synchronize()
+        finally:
+            signal.alarm(0)
+
+
+def milliseconds(call, flush):
+    first = cuda_trial(call, flush)[0]
+    trials = 1 if first > 0.1 else 5 if first > 0.005 else 15
+    return 1e3 * statistics.median(cuda_trial(call, flush)[0] for _ in range(trials))
+
+
+def choose(choice):
+    os.environ["BALUN_CUDA_TIER"] = "sm_80" if choice == PORTABLE else ""
+    os.environ["BALUN_CUDA_TUNE"] = choice
+
+
+def sweep(name, defaults_only, lock_path, results_path):
+    shape = SHAPES[name]
+    torch.set_grad_enabled(False)
+    torch.backends.cudnn.conv.fp32_precision = "tf32" if shape.tf32 else "ieee"
+    with torch.device("cuda"):
+        model, inputs = shape.build()
+        flush = torch.empty(L2_FLUSH_BYTES // 8, dtype=torch.int64)
+    compiled = torch.compile(model, backend="balun", dynamic=False, options={"strict": True})
+    with turn_on_gpu(lock_path):
+        reference = Reference(model, inputs, read_only=True)
+        eager = milliseconds(partial(model, *inputs), flush)
+        reference.restore()
+
+    for choice in ["", *([] if defaults_only else shape.choices.split())]:
+        choose(choice)
+        with balun.record(timing=True) as recording:
+            compiled(*inputs)
+        (segment,) = recording.segments
+        kernels = segment.report["kernels"]
+        with turn_on_gpu(lock_path):
+            reference.restore()
+            verdict = reference.judge(compiled)
+            row = {"shape": name, "choice": choice, "eager_ms": eager} | verdict.as_json()
+            row["ms"] = milliseconds(partial(compiled, *inputs), flush)
+            row["kernel_ms"] = [
+                milliseconds(partial(segment.run_kernel, i), flush) for i in range(len(kernels))[:6]
+            ]
+        row["bytes"] = sum(kernel["bytes"] for kernel in kernels if not kernel["conditional"])
+        row["variants"] = [launch["variant"] for kernel in kernels for launch in kernel["launches"]]
+        with open(results_path, "a") as results:
+            print(json.dumps(row), file=results)
+        segment.run_kernel.segment.cache.clear()
+        del recording, segment
+        torch.cuda.empty_cache()
+
+
+def print_table(rows):
+    print(f"{'ms':>8} {'eager':>8} {'TB/s':>5}")
+    for row in rows:
+        eager = f"{row['eager_ms']:8.3f}" if not row["choice"] else " " * 8
+        label = f"  {row['choice']}" if row["choice"] else row["shape"]
+        parts = " ".join(f"{ms:.3f}" for ms in row["kernel_ms"]) if row["kernel_ms"][1:] else ""
+        doubts = row["reason"] or ("" if row["passes_kernelbench"] else "(fails the plain check)")
+        print(
+            f"{row['ms']:8.3f} {eager} {row['bytes'] / row['ms'] / 1e9:5.2f} {label} {parts} {doubts}"
+        )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("results", help="the file of JSON lines to write")
+    parser.add_argument("--only", default="", help="a regular expression for the shapes' names")
+    parser.add_argument("--defaults", action="store_true", help="try no other tile choices")
+    parser.add_argument("--jobs", type=int, default=min(12, os.cpu_count()))
+    options = parser.parse_args()
+    names = [name for name in SHAPES if re.search(options.only, name)]
+    open(options.results, "w").close()
+
+    # Forked before CUDA starts, so PyTorch is imported once.
+    import torch._dynamo.backends.common  # noqa: F401
+
+    context, running, crashed = multiprocessing.get_context("fork"), {}, []
+    with tempfile.NamedTemporaryFile() as lock:
+        waiting = names[::-1]
+        while waiting or running:
+            while waiting and len(running) < options.jobs:
+                arguments = (waiting.pop(), options.defaults, lock.name, options.results)
+                process = context.Process(target=sweep, name=arguments[0], args=arguments)
+                process.start()
+                running[process.sentinel] = process
+            for sentinel in multiprocessing.connection.wait(running):
+                process = running.pop(sentinel)
+                process.join()
+                crashed += [process.name] * bool(process.exitcode)
+
+    with open(options.results) as results:
+        rows = sorted(map(json.loads, results), key=lambda row: names.index(row["shape"]))
+    print_table(rows)
+    for name in crashed:
+        print(f"{name}: crashed or hung")
+    return bool(crashed) or any(row["status"] != "passed" for row in rows)
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())
