@@ -65,14 +65,11 @@ def input_roles(examples: list[Any]) -> str:
     metadata = TracingContext.get().fw_metadata
     assert metadata is not None
     written = [info.mutates_data for info in metadata.input_info]
-    plain = [
-        type(x) in (torch.Tensor, torch.nn.Parameter)
-        and x.layout == torch.strided
-        and not x.is_meta
-        for x in examples
-    ]
-    storages = {x.untyped_storage() for x, real in zip(examples, plain, strict=True) if real}
-    if len(written) != len(examples) or len(storages) < sum(plain):
-        # aot_autograd may have merged inputs that share memory, and so renumbered them.
+    if len(written) != len(examples):  # aot_autograd has merged inputs that share memory.
         written = [any(written)] * len(examples)
-    return "".join("rw"[w] if real else "-" for w, real in zip(written, plain, strict=True))
+    return "".join("rw"[w] if has_memory(x) else "-" for w, x in zip(written, examples, strict=True))
+
+
+def has_memory(value: Any) -> bool:
+    plain = type(value) in (torch.Tensor, torch.nn.Parameter)
+    return plain and value.layout == torch.strided and not (value.is_meta or value.is_nested)
