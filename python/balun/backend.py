@@ -20,7 +20,7 @@ from balun.recording import Fallback, note_fallbacks
 DECOMPOSED = """
     cudnn_batch_norm native_batch_norm_backward native_layer_norm_backward
     native_group_norm_backward elu_backward hardsigmoid_backward hardswish_backward mish_backward
-    softplus_backward log_sigmoid_backward glu_backward
+    softplus_backward glu_backward native_dropout_backward
     mse_loss mse_loss_backward smooth_l1_loss smooth_l1_loss_backward huber_loss huber_loss_backward
     binary_cross_entropy binary_cross_entropy_with_logits soft_margin_loss
     pixel_shuffle pixel_unshuffle channel_shuffle rot90 trace addr count_nonzero nansum

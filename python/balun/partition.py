@@ -18,7 +18,7 @@ from balun import _core
 from balun.options import Options
 from balun.recording import Fallback, active, compiling, note_fallbacks
 from balun.segment import Segment, dense_strides
-from balun.translate import Prober, traced_size
+from balun.translate import UPDATE, Prober, traced_size
 
 
 def is_view(node: fx.Node) -> bool:
@@ -105,6 +105,8 @@ class Partition:
         if step not in self.placed:
             if isinstance(step, Segment):
                 self.placed[step] = self.call(step)
+            elif step in self.owner and step.target is UPDATE:
+                self.placed[step] = self.place(step.all_input_nodes[0])
             elif step in self.owner:
                 segment = self.owner[step]
                 item = (self.placed[segment], len(segment.outputs))

@@ -141,7 +141,8 @@ class Prober:
         results = {"y": node}
         if node.target is UPDATE:
             results = {}
-            if node.users or node.all_input_nodes[0].op != "placeholder":
+            read_later = any(user.op != "output" for user in node.users)
+            if read_later or node.all_input_nodes[0].op != "placeholder":
                 raise _core.Unsupported("it is not the final write to an input")
         elif isinstance(node.meta.get("val"), list | tuple):
             if any(user.target is not operator.getitem for user in node.users):

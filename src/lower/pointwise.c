@@ -298,6 +298,7 @@ const Operator pointwise_operators[] = {
     {"rsub", WITH_ALPHA, OP_SUB, 0, reversed_with_alpha},
     {"mul", BINARY, OP_MUL},
     {"div", "Operand self, Operand other, *, str? rounding_mode=none", lower_div, OP_DIV, TO_FLOAT},
+    {"true_divide", BINARY, OP_DIV, TO_FLOAT},
     {"floor_divide", BINARY, 0, NO_BOOL, floored_quotient},
     {"remainder", BINARY, 0, NO_BOOL, floored_remainder},
     {"fmod", BINARY, OP_REM},

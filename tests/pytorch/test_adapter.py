@@ -169,6 +169,27 @@ def test_outputs_share_memory_exactly_as_in_eager():
     assert len(set(storages)) == 4
 
 
+def test_inputs_are_swapped_in_place_and_returned():
+    def f(a, b):
+        old = a.clone()
+        a.copy_(b)
+        b.copy_(old)
+        return a
+
+    a, b = torch.zeros(5), torch.ones(5)
+    assert interpreted(f)(a, b) is a
+    assert_close((a, b), (torch.ones(5), torch.zeros(5)))
+
+
+def test_inputs_that_are_only_read_may_overlap():
+    def f(total, a, b):
+        total += a * b
+
+    total, x = torch.zeros(4), torch.arange(5.0)
+    interpreted(f)(total, x[1:], x[:-1])
+    assert_close(total, x[1:] * x[:-1])
+
+
 def double_then_add(a, b):
     a.mul_(2)
     return a + b
