@@ -9,6 +9,7 @@ set(CMAKE_C_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 add_compile_options(-Wall -Wextra -Wshadow -Wno-missing-field-initializers)
+find_package(OpenMP REQUIRED)
 find_package(Threads REQUIRED)
 
 # Kernel templates are compiled at run time, so the library carries them as text.
@@ -26,7 +27,7 @@ file(GLOB sources CONFIGURE_DEPENDS src/*/*.c)
 add_library(balun_core OBJECT ${sources} embedded.c)
 target_include_directories(balun_core PUBLIC include src)
 target_compile_definitions(balun_core PUBLIC _GNU_SOURCE)
-target_link_libraries(balun_core PUBLIC m ${CMAKE_DL_LIBS} Threads::Threads)
+target_link_libraries(balun_core PUBLIC m ${CMAKE_DL_LIBS} OpenMP::OpenMP_C Threads::Threads)
 
 add_library(balun SHARED)
 add_library(balun_static STATIC)

@@ -1,0 +1,87 @@
+/* The CPU back end: compiles kernels as shared libraries and runs them on OpenMP's threads. */
+#include "cpu/cpu.h"
+
+#include "base/integers.h"
+#include "cpu/compiler.h"
+#include "cpu/kernels/team.h"
+#include "cpu/schedule.h"
+
+#include <dlfcn.h>
+#include <omp.h>
+
+typedef struct CpuBackend {
+    Backend backend;
+    Target target;
+    Compiler compiler;
+} CpuBackend;
+
+typedef void KernelEntry(void *const *args, const Team *team);
+
+static void schedule_kernel(Backend *backend, Schedule *schedule, const Kernel *kernel) {
+    Scheduler scheduler = scheduler_start(&((CpuBackend *)backend)->target, schedule, kernel);
+    switch (kernel->family) {
+    case FAMILY_MAP: schedule_map(&scheduler); break;
+    case FAMILY_REDUCE: schedule_reduce(&scheduler); break;
+    case FAMILY_SCAN: schedule_scan(&scheduler); break;
+    case FAMILY_CONTRACT: schedule_contract(&scheduler); break;
+    case FAMILY_LOOP: schedule_loop(&scheduler); break;
+    }
+}
+
+static void compile(const Backend *backend, Arena *arena, const char *source, const char *path) {
+    compiler_build(&((const CpuBackend *)backend)->compiler, arena, source, path);
+}
+
+static void close_library(void *library) {
+    dlclose(library);
+}
+
+static void *load(Backend *backend, Arena *arena, const Launch *launch, const char *path) {
+    (void)backend, (void)launch;
+    void *library = dlopen(path, RTLD_NOW | RTLD_LOCAL);
+    if (library)
+        arena_defer(arena, close_library, library);
+    void *entry = library ? dlsym(library, "balun_kernel") : NULL;
+    if (!entry)
+        fail(BALUN_TOOLCHAIN,
+             "cannot load a compiled kernel (%s); set BALUN_CACHE_DIR to a new folder on a file "
+             "system that allows programs to run",
+             dlerror());
+    return entry;
+}
+
+static void barrier(void) {
+#pragma omp barrier
+}
+
+static void run_step(const Step *step, char *const *buffers) {
+    const Launch *launch = &step->launch;
+    void *pointers[launch->operand_count + 1];
+    for (int i = 0; i < launch->operand_count; i++)
+        pointers[i] = buffers[launch->operands[i].buffer] + launch->operands[i].offset;
+
+    KernelEntry *const entry = (KernelEntry *)step->function;
+    const int64_t useful = launch->geometry[GEOMETRY_THREADS];
+    _Alignas(64) long long claimed = 0;
+    if (useful == 1 || omp_get_max_threads() == 1) {
+        entry(pointers, &(Team){0, 1, NULL, &claimed});
+        return;
+    }
+#pragma omp parallel num_threads(min_of(useful, omp_get_max_threads()))
+    entry(pointers, &(Team){omp_get_thread_num(), omp_get_num_threads(), barrier, &claimed});
+}
+
+static void run(Backend *backend, const Step *steps, int count, char *const *buffers,
+                void *stream) {
+    (void)backend, (void)stream;
+    for (int i = 0; i < count; i++)
+        run_step(&steps[i], buffers);
+}
+
+Backend *cpu_backend(Arena *arena) {
+    CpuBackend *cpu = NEW(arena, CpuBackend);
+    cpu->target = host_target();
+    cpu->compiler = compiler_find(arena, cpu->target.isa->name);
+    cpu->backend = (Backend){cpu->compiler.identity, schedule_kernel, compile, load, run};
+    return &cpu->backend;
+}

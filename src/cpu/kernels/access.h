@@ -1,0 +1,155 @@
+/* How hooks reach memory: LOAD, STORE and FOR_LANES. */
+#ifndef BALUN_CPU_KERNELS_ACCESS_H
+#define BALUN_CPU_KERNELS_ACCESS_H
+
+#include "cpu/kernels/vector.h"
+
+/* Only hooks know addresses. So to prefetch, a template calls a hook with PREFETCHING(args): each
+ * dense access then only fetches its cache line, and the compiler drops the arithmetic. Every Args
+ * that a hook sees is the start of a Call. */
+typedef struct Call {
+    Args args;
+    bool prefetches;
+} Call;
+
+#define PREFETCHING(args_) (&(const Call){*(args_), true}.args)
+
+INLINE bool is_prefetching(const Args *args) {
+    return ((const Call *)args)->prefetches;
+}
+
+#define FOR_LANES(live)                                                                            \
+    for (int lane = 0; lane < LANES && !is_prefetching(args); lane++)                              \
+        if ((live) >> lane & 1)
+
+INLINE void prefetch(const char *p, int size, idx stride) {
+    if (stride == 1 || stride == -1 || stride == 2)
+        __builtin_prefetch(p);
+    if (stride == 2 && size * LANES >= 64)
+        __builtin_prefetch(p + 64);
+}
+
+INLINE lanes_t reversed_lanes(lanes_t live) {
+    return live == ALL_LANES ? live : mask_as_lanes((vb)v_reverse((vf)lanes_as_mask(live)));
+}
+
+/* For short strides: whole vectors that cover the lanes and go no further, shuffled together. */
+INLINE vf load_spaced(const float *p, int stride) {
+    vf x = v_load(p);
+    vi from = LANE_NUMBERS * stride;
+    UNROLL
+    for (int i = 1; i < stride; i++) {
+        const int start = i + 1 < stride ? i * LANES : (LANES - 1) * (stride - 1);
+        const vi place = LANE_NUMBERS * stride - start;
+        const vb inside = (place >= 0) & (place < LANES);
+        x = v_shuffle(x, v_load(p + start), (inside & (place + LANES)) | (~inside & from % LANES));
+        from = LANE_NUMBERS;
+    }
+    return x;
+}
+
+INLINE vf load_floats(const float *p, idx stride, int phase, lanes_t live) {
+    if (stride == 1)
+        return v_load_lanes(p, live);
+    if (stride == -1)
+        return v_reverse(v_load_lanes(p - (LANES - 1), reversed_lanes(live)));
+    if (phase >= 0 && live == ALL_LANES)
+        return v_unzip(v_load(p - phase), v_load(p - phase + LANES), phase);
+    if (stride > 0 && stride <= LANES / 2 && live == ALL_LANES)
+        return load_spaced(p, (int)stride);
+    if (stride != 2)
+        return v_gather(p, stride, live);
+    const vf wanted = (vf)lanes_as_mask(live), none = {0};
+    return v_unzip(v_load_lanes(p, mask_as_lanes((vb)v_zip(wanted, none, 0))),
+                   v_load_lanes(p + LANES, mask_as_lanes((vb)v_zip(wanted, none, 1))), 0);
+}
+
+/* Copies lanes of `size` bytes each, as they are, into `raw`. */
+INLINE void load_raw(void *raw, const char *p, int size, idx stride, int phase, lanes_t live) {
+    if (size == sizeof(float)) {
+        v_store(raw, load_floats((const float *)p, stride, phase, live));
+    } else if (stride == 1 && live == ALL_LANES) {
+        __builtin_memcpy(raw, p, (u64)size * LANES);
+    } else {
+        for (idx lane = 0; lane < LANES; lane++)
+            if (live >> lane & 1)
+                __builtin_memcpy((char *)raw + lane * size, p + lane * stride * size, size);
+    }
+}
+
+INLINE void store_dense(float *p, vf x, lanes_t live) {
+    if (STREAMING && live == ALL_LANES && (u64)p % sizeof x == 0)
+        v_stream(p, x);
+    else
+        v_store_lanes(p, x, live);
+}
+
+INLINE void store_raw(char *p, const void *raw, int size, idx stride, lanes_t live) {
+    if (size == sizeof(float) && stride == 1) {
+        store_dense((float *)p, v_load(raw), live);
+    } else if (size == sizeof(float) && stride == -1) {
+        store_dense((float *)p - (LANES - 1), v_reverse(v_load(raw)), reversed_lanes(live));
+    } else if (stride == 1 && live == ALL_LANES) {
+        __builtin_memcpy(p, raw, (u64)size * LANES);
+    } else {
+        for (idx lane = 0; lane < LANES; lane++)
+            if (live >> lane & 1)
+                __builtin_memcpy(p + lane * stride * size, (const char *)raw + lane * size, size);
+    }
+}
+
+#define CONVERT(x, type) __builtin_convertvector(x, VECTOR_OF(type, LANES))
+
+INLINE vu bf16_bits(vf x) {
+    const vu rounded = (vu)x + 0x7fff + ((vu)x >> 16 & 1);
+    return (vu)v_where(x != x, v_splat(NOT_A_NUMBER), (vf)rounded) & 0xffff0000;
+}
+
+/* From the lanes in memory to those in registers, and back. */
+#define FROM_boolean(raw) (CONVERT(raw, int) != 0)
+#define FROM_u8(raw) CONVERT(CONVERT(raw, int), i64)
+#define FROM_i8 FROM_u8
+#define FROM_i16 FROM_u8
+#define FROM_i32(raw) CONVERT(raw, i64)
+#define FROM_i64(raw) (raw)
+#define FROM_f16(raw) v_from_f16(raw)
+#define FROM_bf16(raw) (vf)(CONVERT(raw, u32) << 16)
+#define FROM_f32(raw) (raw)
+#define FROM_f64(raw) (raw)
+
+#define TO_boolean(x) CONVERT((x)&1, u8)
+#define TO_u8(x) CONVERT(x, u8)
+#define TO_i8(x) CONVERT(x, i8)
+#define TO_i16(x) CONVERT(x, i16)
+#define TO_i32(x) CONVERT(x, i32)
+#define TO_i64(x) (x)
+#define TO_f16(x) v_to_f16(x)
+#define TO_bf16(x) CONVERT(bf16_bits(x) >> 16, bf16)
+#define TO_f32(x) (x)
+#define TO_f64(x) (x)
+
+#define SPLAT(type, scalar) ((scalar) - (type){0})
+
+#define LOAD(pack, dtype, p, stride, width, phase, read_only, live)                                \
+    do {                                                                                           \
+        VECTOR_OF(dtype, LANES) raw = {0};                                                         \
+        if (is_prefetching(args)) {                                                                \
+            prefetch((const char *)(p), sizeof(dtype), stride);                                    \
+        } else if ((stride) == 0) {                                                                \
+            (pack) = SPLAT(__typeof__(pack), (live) ? read_##dtype(p) : 0);                        \
+        } else {                                                                                   \
+            load_raw(&raw, (const char *)(p), sizeof(dtype), stride, phase, live);                 \
+            (pack) = FROM_##dtype(raw);                                                            \
+        }                                                                                          \
+    } while (0)
+
+#define STORE(pack, dtype, p, stride, width, live)                                                 \
+    do {                                                                                           \
+        const VECTOR_OF(dtype, LANES) raw = TO_##dtype(pack);                                      \
+        if (!is_prefetching(args))                                                                 \
+            store_raw((char *)(p), &raw, sizeof(dtype), stride, live);                             \
+        else if (!STREAMING)                                                                       \
+            prefetch((const char *)(p), sizeof(dtype), stride);                                    \
+    } while (0)
+
+#endif

@@ -1,0 +1,167 @@
+/* The words of emit/kernels/README.md for a CPU, and what every template starts from. A template
+ * defines `run`, which each thread of the team enters once. */
+#ifndef BALUN_CPU_KERNELS_PRELUDE_H
+#define BALUN_CPU_KERNELS_PRELUDE_H
+
+#include "cpu/kernels/access.h"
+#include "cpu/kernels/elementary.h"
+#include "cpu/kernels/team.h"
+
+#define HOOK INLINE
+#define PACK(type, name) type name = {0}
+#define EACH_LANE()
+#define LANE(pack) pack
+#define IS_LIVE(live) lanes_as_mask(live)
+#define AT(value) (value)[lane]
+
+#define EACH(type, expression)                                                                     \
+    ({                                                                                             \
+        type each = {0};                                                                           \
+        for (int lane = 0; lane < LANES; lane++)                                                   \
+            each[lane] = (expression);                                                             \
+        each;                                                                                      \
+    })
+
+#define ARGUMENT(type, array)                                                                      \
+    ({                                                                                             \
+        type argument;                                                                             \
+        __builtin_memcpy(&argument, array, sizeof argument);                                       \
+        argument;                                                                                  \
+    })
+
+#define RETURN(type, array, value) __builtin_memcpy(array, &(value), sizeof(type))
+
+INLINE vf v_neg(vf a) {
+    return -a;
+}
+INLINE vf v_add(vf a, vf b) {
+    return a + b;
+}
+INLINE vf v_sub(vf a, vf b) {
+    return a - b;
+}
+INLINE vf v_mul(vf a, vf b) {
+    return a * b;
+}
+INLINE vf v_div(vf a, vf b) {
+    return a / b;
+}
+INLINE vf v_rsqrt(vf a) {
+    return 1 / v_sqrt(a);
+}
+INLINE vf v_max(vf a, vf b) {
+    return v_where(b != b, b, v_at_least(a, b));
+}
+INLINE vf v_min(vf a, vf b) {
+    return v_where(b != b, b, v_at_most(a, b));
+}
+INLINE vb v_eq(vf a, vf b) {
+    return a == b;
+}
+INLINE vb v_ne(vf a, vf b) {
+    return a != b;
+}
+INLINE vb v_lt(vf a, vf b) {
+    return a < b;
+}
+INLINE vb v_le(vf a, vf b) {
+    return a <= b;
+}
+INLINE vf v_from_mask(vb a) {
+    return v_where(a, v_splat(1), v_splat(0));
+}
+INLINE vf v_round_f16(vf a) {
+    return v_from_f16(v_to_f16(a));
+}
+INLINE vf v_round_bf16(vf a) {
+    return (vf)bf16_bits(a);
+}
+INLINE vf v_round_tf32(vf a) {
+    return v_where(a != a, a, (vf)(((vu)a + 0x1000) & 0xffffe000));
+}
+
+INLINE vb b_not(vb a) {
+    return ~a;
+}
+INLINE vb b_and(vb a, vb b) {
+    return a & b;
+}
+INLINE vb b_or(vb a, vb b) {
+    return a | b;
+}
+INLINE vb b_xor(vb a, vb b) {
+    return a ^ b;
+}
+INLINE vb b_where(vb condition, vb a, vb b) {
+    return (vb)v_where(condition, (vf)a, (vf)b);
+}
+
+#include "emit/kernels/math.h"
+
+/* From `first` up to but not including `end`. */
+typedef struct Range {
+    idx first, end;
+} Range;
+
+INLINE idx least(idx a, idx b) {
+    return a < b ? a : b;
+}
+INLINE idx range_size(Range range) {
+    return range.end - range.first;
+}
+INLINE idx blocks_in(idx extent, idx size) {
+    return (extent + size - 1) / size;
+}
+
+/* The last block may be short. */
+INLINE Range block_of(idx block, idx size, idx extent) {
+    const idx end = (block + 1) * size;
+    return (Range){block * size, extent % size ? least(end, extent) : end};
+}
+
+/* One of `parts` that are as equal as can be. */
+INLINE Range part_of(idx part, idx parts, idx extent) {
+    return (Range){extent * part / parts, extent * (part + 1) / parts};
+}
+
+/* A thread's fixed share, which keeps its data in its own cache from one kernel to the next. */
+INLINE Range share_of(const Team *team, idx tasks) {
+    return part_of(team->rank, team->size, tasks);
+}
+
+INLINE Range claim(const Team *team, idx tasks, idx count) {
+    const idx first = __atomic_fetch_add(team->claimed, count, __ATOMIC_RELAXED);
+    return (Range){first, least(first + count, tasks)};
+}
+
+/* Loops over the tasks that this thread claims first, `count` at a time, so that a slow core
+ * delays no other. A kernel can do this once. */
+#define FOR_CLAIMED(task, team, tasks, count)                                                      \
+    for (Range claimed; claimed = claim(team, tasks, count), claimed.first < claimed.end;)         \
+        for (idx task = claimed.first; (task) < claimed.end; (task)++)
+
+#define OWN_SCRATCH(team) ((void *)((char *)SCRATCH + (idx)(team)->rank * SCRATCH_BYTES))
+
+/* Dead rows and columns are never stored, but stale subnormals in them would be slow. */
+INLINE void clear(void *start, idx bytes) {
+    __builtin_memset(start, 0, bytes);
+}
+
+/* How many elements ahead a sequential read is prefetched. */
+#define PREFETCH_DISTANCE 512
+
+INLINE void wait_for(const Team *team) {
+    if (team->size > 1)
+        team->barrier();
+}
+
+INLINE void run(const Args *args, const Team *team);
+
+void balun_kernel(const Args *args, const Team *team) {
+    const Call call = {*args, false};
+    run(&call.args, team);
+    if (STREAMING)
+        end_streaming();
+}
+
+#endif

@@ -1,0 +1,140 @@
+/* Winograd's convolution for images that lie along their rows (NCHW). Lanes run along the patches,
+ * which are numbered through rows and images. The team transforms the filters. Then a task
+ * transforms NR patches, and for each MC filters forms the planes and transforms them back. */
+#include "cpu/kernels/pack.h"
+#include "cpu/kernels/winograd.h"
+
+typedef float FilterPanel[PLANES][MR][CHANNEL_STRIDE];
+
+/* One thread's. The slack also keeps the planes out of each other's cache sets. */
+typedef struct Scratch {
+    float v[PLANES][CHANNELS * NR + LANES];
+    float m[PLANES][MC * NR + LANES];
+} Scratch;
+
+_Static_assert(sizeof(Scratch) <= SCRATCH_BYTES, "the schedule has reserved too little");
+
+/* Up to a vector of patches in one row. `x` and `y` are those of the first output. */
+typedef struct Span {
+    idx image, y, x, offset;
+    idx width; /* In outputs. */
+} Span;
+
+typedef struct Spans {
+    int count;
+    Span at[NR];
+} Spans;
+
+INLINE void find_spans(Spans *spans, idx task) {
+    const Range patches = {task * NR, least((task + 1) * NR, PATCHES)};
+    spans->count = 0;
+    FOR_PIECES (piece, PATCHES_ACROSS, patches)
+        spans->at[spans->count++] =
+            (Span){piece.run / PATCHES_DOWN, piece.run % PATCHES_DOWN * 2, piece.at * 2,
+                   piece.offset, least(piece.count * 2, WIDTH - piece.at * 2)};
+}
+
+/* The even and the odd ones of `width` pixels from x, which are at most two vectors. */
+INLINE void load_pixels(const Args *args, idx image, idx channel, idx y, idx x, idx width,
+                        vf even_and_odd[2]) {
+    vf low, high = v_splat(0);
+    load_image(args, image, channel, y, x, lanes_below(width), (float *)&low);
+    if (WIDTH + 1 > LANES)
+        load_image(args, image, channel, y, x + LANES, lanes_below(width - LANES), (float *)&high);
+    even_and_odd[0] = v_unzip(low, high, 0);
+    even_and_odd[1] = v_unzip(low, high, 1);
+}
+
+INLINE void transform_span(const Args *args, Scratch *scratch, Span span, idx channel) {
+    vf pixels[PLANES];
+    UNROLL_BY(ROWS_UNROLLED)
+    for (idx row = 0; row < 4; row++) {
+        /* An odd height's last patch has no fourth row, and no output that needs one. */
+        const idx y = HEIGHT % 2 ? least(span.y + row, HEIGHT + 1) : span.y + row;
+        load_pixels(args, span.image, channel, y, span.x, span.width + span.width % 2,
+                    &pixels[4 * row]);
+        load_pixels(args, span.image, channel, y, span.x + 2, span.width, &pixels[4 * row + 2]);
+    }
+    transform_pixels(pixels, &scratch->v[0][channel * NR + span.offset], CHANNELS * NR + LANES);
+}
+
+INLINE void finish_span(const Args *args, const Scratch *scratch, Span span, idx filter, idx row) {
+    vf y[4], zipped[4];
+    Outputs at[4];
+    transform_back(y, &scratch->m[0][row * NR + span.offset], MC * NR + LANES);
+    UNROLL
+    for (int i = 0; i < 4; i++) {
+        const idx right = (idx)(i % 2) * LANES;
+        const bool outside = (HEIGHT % 2 && span.y + i / 2 == HEIGHT) || right >= WIDTH;
+        zipped[i] = v_zip(y[i & 2], y[i | 1], i % 2);
+        at[i] = (Outputs){span.image, filter, span.y + i / 2, span.x + right,
+                          outside ? 0 : lanes_below(span.width - right)};
+    }
+    store_guarded(args, at, zipped);
+}
+
+/* Memory is idle during the products, so between them a few rows are fetched of the outputs that
+ * are about to be written, and of the next task's pixels. */
+INLINE void prefetch_outputs(const Args *args, const Spans *spans, idx first_filter, Range rows) {
+    const float unused[LANES] = {0};
+    for (idx row = rows.first; row < rows.end; row++)
+        for (const Span *span = spans->at; span < spans->at + spans->count; span++)
+            for (idx x = span->x; x < span->x + span->width; x += LANES)
+                store(PREFETCHING(args), span->image, first_filter + row / 2, span->y + row % 2, x,
+                      ALL_LANES, unused);
+}
+
+INLINE void prefetch_pixels(const Args *args, const Spans *spans, Range rows) {
+    float unused[LANES];
+    for (idx row = rows.first; row < rows.end; row++)
+        for (const Span *span = spans->at; span < spans->at + spans->count; span++)
+            for (idx x = span->x; x < span->x + span->width + 2; x += LANES)
+                load_image(PREFETCHING(args), span->image, row / 4, span->y + row % 4, x, ALL_LANES,
+                           unused);
+}
+
+INLINE void run_task(const Args *args, Scratch *scratch, FilterPanel *panels, idx task) {
+    Spans spans, coming;
+    find_spans(&spans, task);
+    find_spans(&coming, task + 1);
+    for (idx channel = 0; channel < CHANNELS; channel++)
+        for (int i = 0; i < spans.count; i++)
+            transform_span(args, scratch, spans.at[i], channel);
+    const idx blocks = blocks_in(FILTERS, MC);
+    for (idx block = 0; block < blocks; block++) {
+        const Range filters = block_of(block, MC, FILTERS);
+        for (int plane = 0; plane < PLANES; plane++) {
+            if (PREFETCH) {
+                prefetch_pixels(
+                    args, &coming,
+                    part_of(block * PLANES + plane, blocks * PLANES, (idx)4 * CHANNELS));
+                prefetch_outputs(args, &spans, filters.first,
+                                 part_of(plane, PLANES, 2 * range_size(filters)));
+            }
+            for (idx row = 0; row < range_size(filters); row += MR)
+                multiply_plane(&scratch->m[plane][row * NR],
+                               panels[(filters.first + row) / MR][plane][0], scratch->v[plane]);
+        }
+        for (idx filter = filters.first; filter < filters.end; filter++)
+            for (int i = 0; i < spans.count; i++)
+                finish_span(args, scratch, spans.at[i], filter, filter - filters.first);
+    }
+}
+
+INLINE void run(const Args *args, const Team *team) {
+    if (!enabled(args))
+        return;
+    FilterPanel *const panels = FILTER_PANELS;
+    const Range own = share_of(team, blocks_in(FILTERS, MR) * MR);
+    for (idx filter = own.first; filter < own.end; filter++)
+        for (idx channel = 0; channel < CHANNELS; channel += LANES)
+            transform_filter(args, least(filter, FILTERS - 1), channel,
+                             lanes_from(channel, CHANNELS),
+                             &panels[filter / MR][0][filter % MR][channel], MR * CHANNEL_STRIDE);
+    wait_for(team);
+
+    Scratch *const scratch = OWN_SCRATCH(team);
+    clear(scratch->v, sizeof scratch->v);
+    FOR_CLAIMED (task, team, blocks_in(PATCHES, NR), TASKS_PER_CLAIM)
+        run_task(args, scratch, panels, task);
+}

@@ -1,0 +1,97 @@
+/* Chooses each kernel's template and its constants. One file for each family. */
+#ifndef BALUN_CPU_SCHEDULE_H
+#define BALUN_CPU_SCHEDULE_H
+
+#include "base/integers.h"
+#include "cpu/target.h"
+#include "emit/emit.h"
+
+/* Launch.geometry[GEOMETRY_THREADS] is the most threads that the launch can use. */
+enum { GEOMETRY_THREADS };
+
+/* A launch in the making. */
+typedef struct Scheduler {
+    const Target *target;
+    int lanes;
+    const Kernel *kernel;
+    Graph *graph;
+    Emitter *emitter;
+    int threads;
+} Scheduler;
+
+Scheduler scheduler_start(const Target *target, Schedule *schedule, const Kernel *kernel);
+
+void schedule_map(Scheduler *s);
+void schedule_reduce(Scheduler *s);
+void schedule_scan(Scheduler *s);
+void schedule_contract(Scheduler *s);
+void schedule_loop(Scheduler *s);
+
+/* False, with nothing emitted, if the contraction does not suit Winograd's algorithm. */
+bool schedule_winograd(Scheduler *s);
+
+typedef struct Constant {
+    const char *name;
+    int64_t value;
+} Constant;
+
+#define CONSTANTS(s, ...)                                                                          \
+    add_constants(s, (Constant[]){__VA_ARGS__}, COUNT_OF(((Constant[]){__VA_ARGS__})))
+void add_constants(const Scheduler *s, const Constant *constants, int count);
+
+/* Sets s->threads to as many as `operations` on vectors are worth waking. */
+void choose_threads(Scheduler *s, double operations);
+
+/* How many tasks keep the threads evenly busy. */
+static inline int64_t tasks_wanted(const Scheduler *s) {
+    return s->threads > 1 ? 8 * s->threads : 1;
+}
+
+/* Claims are contended and wait for streaming stores, so they are few. */
+static inline int64_t tasks_per_claim(const Scheduler *s, int64_t tasks) {
+    return max_of(1, tasks / (8 * tasks_wanted(s)));
+}
+
+/* Whether what a hook touches is too large to be in a cache. Null stands for the store. */
+bool comes_from_memory(const Scheduler *s, Node *node);
+
+/* Defines SCRATCH, of `copies` blocks of at least `bytes`, and SCRATCH_BYTES, from one to the next.
+ */
+void add_scratch(const Scheduler *s, int64_t bytes, int64_t copies);
+
+/* `run` is how many elements the template stores side by side. */
+void finish_launch(const Scheduler *s, const char *variant, const char *template, int64_t run);
+
+/* Roughly, the additions that one element of a load or store hook is worth. */
+int load_cost(const Scheduler *s, const Node *node);
+int store_cost(const Scheduler *s);
+
+/* Axes cut in two, so that lanes along `inner` meet memory at a constant stride. */
+typedef struct Runs {
+    Axes outer, inner;
+    int64_t length; /* Of the inner axes. */
+    double cost;    /* Of moving the data, counting the lanes that the end of a run wastes. */
+} Runs;
+
+/* Keeps the order of `axes`. As in lane_fit, a null `node` stands for the store. */
+Runs runs_in_order(const Scheduler *s, Node *node, Axes axes);
+
+/* Puts the best of `axes` innermost, for `node` and, if `and_store`, for the store as well. */
+Runs best_runs(const Scheduler *s, Node *node, bool and_store, Axes axes);
+
+static inline Axes runs_axes(Runs runs) {
+    return axes_joined(runs.outer, runs.inner);
+}
+
+/* The size of the fewest equal blocks of at most about `limit` that cover `extent`. */
+int64_t even_block(int64_t extent, int64_t limit, int64_t multiple);
+
+/* Sums held in registers: `rows` is BLIS's MR, and `vectors` its NR in vectors. */
+typedef struct Tile {
+    int rows, vectors;
+} Tile;
+
+/* The tile that computes [rows, columns] soonest, counting what it wastes at the edges. */
+Tile best_tile(const Scheduler *s, int64_t rows, int64_t columns);
+
+#endif

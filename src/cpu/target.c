@@ -1,0 +1,58 @@
+#include "cpu/target.h"
+
+#include "base/failure.h"
+#include "base/integers.h"
+
+#include <omp.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+/* Each includes those after it. */
+static const InstructionSet instruction_sets[] = {
+#if defined(__x86_64__)
+    {"x86-64-v4", 16, 32},
+    {"x86-64-v3", 8, 16},
+    {"x86-64", 4, 16},
+#elif defined(__aarch64__)
+    {"armv8-a", 4, 32},
+#else
+#error "Balun's CPU back end needs x86-64 or AArch64"
+#endif
+};
+
+static int best_supported(void) {
+#if defined(__x86_64__)
+    if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma") ||
+        !__builtin_cpu_supports("bmi2"))
+        return 2;
+    if (!__builtin_cpu_supports("avx512vl") || !__builtin_cpu_supports("avx512bw") ||
+        !__builtin_cpu_supports("avx512dq"))
+        return 1;
+#endif
+    return 0;
+}
+
+static const InstructionSet *chosen_instruction_set(void) {
+    const int best = best_supported();
+    const char *name = getenv("BALUN_CPU_TARGET");
+    if (!name || !*name)
+        return &instruction_sets[best];
+    for (int i = best; i < COUNT_OF(instruction_sets); i++)
+        if (!strcmp(name, instruction_sets[i].name))
+            return &instruction_sets[i];
+    fail(BALUN_INVALID,
+         "BALUN_CPU_TARGET is '%s', which is no instruction set that Balun can run on this "
+         "processor; unset it, or set it to %s",
+         name, instruction_sets[best].name);
+}
+
+Target host_target(void) {
+    /* The system reports 0 where it does not know. The cap keeps scratch memory small. */
+    const int64_t l2_bytes = sysconf(_SC_LEVEL2_CACHE_SIZE);
+    return (Target){
+        .isa = chosen_instruction_set(),
+        .l2_bytes = l2_bytes > 0 ? min_of(max_of(l2_bytes, 256 << 10), 2 << 20) : 512 << 10,
+        .threads = (int)max_of(omp_get_num_procs(), omp_get_max_threads()),
+    };
+}

@@ -1,0 +1,56 @@
+/* The shared cases on the CPU. BALUN_CPU_TARGET picks the instruction set. */
+#include "cpu/cpu.h"
+#include "template_cases.h"
+
+#include <omp.h>
+
+static const Device cpu = {cpu_backend};
+
+static void test_operations(void) {
+    check_operations(&cpu);
+}
+
+static void test_maps(void) {
+    check_maps(&cpu);
+    EXPECT_VARIANTS("map", "map, in squares");
+}
+
+static void test_reductions(void) {
+    check_reductions(&cpu);
+    EXPECT_VARIANTS("reduce, along rows", "reduce, along rows, split", "reduce, down columns",
+                    "reduce, down columns, split");
+}
+
+static void test_scans(void) {
+    check_scans(&cpu);
+    EXPECT_VARIANTS("scan, along rows", "scan, along rows, split", "scan, down columns");
+}
+
+static void test_products(void) {
+    check_products(&cpu);
+    EXPECT_VARIANTS("contract, packed", "contract, narrow", "contract, thin, dot products",
+                    "contract, thin, by rows", "reduce, down columns");
+}
+
+static void test_convolutions(void) {
+    check_convolutions(&cpu);
+    EXPECT_VARIANTS("contract, Winograd along rows", "contract, Winograd along channels",
+                    "contract, packed");
+}
+
+static void test_loops(void) {
+    check_loops(&cpu);
+    EXPECT_VARIANTS("loop, by rows", "loop, by columns");
+}
+
+static void test_large_outputs(void) {
+    check_large_outputs(&cpu);
+    EXPECT_VARIANTS("map, streaming", "scan, along rows, streaming", "contract, packed, streaming");
+}
+
+int main(int argc, char **argv) {
+    omp_set_num_threads(3); /* So that work seldom divides evenly, on any machine. */
+    return RUN_TESTS(argc, argv, TEST(test_operations), TEST(test_maps), TEST(test_reductions),
+                     TEST(test_scans), TEST(test_products), TEST(test_convolutions),
+                     TEST(test_loops), TEST(test_large_outputs));
+}
