@@ -20,11 +20,11 @@ typedef void KernelEntry(void *const *args, const Team *team);
 static void schedule_kernel(Backend *backend, Schedule *schedule, const Kernel *kernel) {
     Scheduler scheduler = scheduler_start(&((CpuBackend *)backend)->target, schedule, kernel);
     switch (kernel->family) {
-    case FAMILY_MAP: schedule_map(&scheduler); break;
-    case FAMILY_REDUCE: schedule_reduce(&scheduler); break;
-    case FAMILY_SCAN: schedule_scan(&scheduler); break;
-    case FAMILY_CONTRACT: schedule_contract(&scheduler); break;
-    case FAMILY_LOOP: schedule_loop(&scheduler); break;
+    case FAMILY_MAP: cpu_schedule_map(&scheduler); break;
+    case FAMILY_REDUCE: cpu_schedule_reduce(&scheduler); break;
+    case FAMILY_SCAN: cpu_schedule_scan(&scheduler); break;
+    case FAMILY_CONTRACT: cpu_schedule_contract(&scheduler); break;
+    case FAMILY_LOOP: cpu_schedule_loop(&scheduler); break;
     }
 }
 

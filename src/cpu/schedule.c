@@ -53,7 +53,7 @@ static bool worth_streaming(const Scheduler *s) {
     return bytes >= STREAMING_BYTES;
 }
 
-void finish_launch(const Scheduler *s, const char *variant, const char *template, int64_t run) {
+void add_launch(const Scheduler *s, const char *variant, const char *template, int64_t run) {
     const bool streaming =
         (run >= STREAMING_RUN || (run && run % LINE_FLOATS == 0)) && worth_streaming(s);
     CONSTANTS(s, {"LANES", s->lanes}, {"STREAMING", streaming});

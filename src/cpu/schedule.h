@@ -21,14 +21,14 @@ typedef struct Scheduler {
 
 Scheduler scheduler_start(const Target *target, Schedule *schedule, const Kernel *kernel);
 
-void schedule_map(Scheduler *s);
-void schedule_reduce(Scheduler *s);
-void schedule_scan(Scheduler *s);
-void schedule_contract(Scheduler *s);
-void schedule_loop(Scheduler *s);
+void cpu_schedule_map(Scheduler *s);
+void cpu_schedule_reduce(Scheduler *s);
+void cpu_schedule_scan(Scheduler *s);
+void cpu_schedule_contract(Scheduler *s);
+void cpu_schedule_loop(Scheduler *s);
 
 /* False, with nothing emitted, if the contraction does not suit Winograd's algorithm. */
-bool schedule_winograd(Scheduler *s);
+bool cpu_schedule_winograd(Scheduler *s);
 
 typedef struct Constant {
     const char *name;
@@ -60,7 +60,7 @@ bool comes_from_memory(const Scheduler *s, Node *node);
 void add_scratch(const Scheduler *s, int64_t bytes, int64_t copies);
 
 /* `run` is how many elements the template stores side by side. */
-void finish_launch(const Scheduler *s, const char *variant, const char *template, int64_t run);
+void add_launch(const Scheduler *s, const char *variant, const char *template, int64_t run);
 
 /* Roughly, the additions that one element of a load or store hook is worth. */
 int load_cost(const Scheduler *s, const Node *node);

@@ -119,8 +119,8 @@ static void schedule_thin(Scheduler *s, const Matmul *p) {
               {"PREFETCH", p->m > 1 && worth_prefetching(s, p, p->b)});
     add_scratch(s, 4 * (p->m + mr + s->lanes) * (p->k + nc + 4LL * s->lanes), s->threads);
     emit_matmul(s, p, false);
-    finish_launch(s, p->b.along_k ? "contract, thin, dot products" : "contract, thin, by rows",
-                  "contract_thin.c", p->c.length);
+    add_launch(s, p->b.along_k ? "contract, thin, dot products" : "contract, thin, by rows",
+               "contract_thin.c", p->c.length);
 }
 
 /* Whether c is one tile wide and a is a plain matrix, whose rows can then be read in place. */
@@ -204,8 +204,8 @@ static void schedule_packed(Scheduler *s, const Matmul *p) {
     add_scratch(s, 4 * (a_floats + b.nc * (b.kc + 2 + (p->k > b.kc ? b.task_rows : 0))),
                 s->threads);
     emit_matmul(s, p, b.a_in_place);
-    finish_launch(s, b.a_in_place ? "contract, narrow" : "contract, packed", "contract_packed.c",
-                  p->c.length);
+    add_launch(s, b.a_in_place ? "contract, narrow" : "contract, packed", "contract_packed.c",
+               p->c.length);
 }
 
 static bool schedule_matmul(Scheduler *s) {
@@ -226,14 +226,14 @@ static bool schedule_matmul(Scheduler *s) {
     return true;
 }
 
-void schedule_contract(Scheduler *s) {
+void cpu_schedule_contract(Scheduler *s) {
     const Node *contraction = s->kernel->work;
     choose_threads(s, (double)node_elements(contraction->args[CONTRACT_A]) / s->lanes / 2 +
                           (double)node_elements(contraction) / s->lanes * store_cost(s));
-    if (contraction->dtype == F32 && (schedule_winograd(s) || schedule_matmul(s)))
+    if (contraction->dtype == F32 && (cpu_schedule_winograd(s) || schedule_matmul(s)))
         return;
     Schedule *schedule = s->emitter->schedule;
     const Kernel products = kernel_as_reduce(schedule->plan, s->kernel);
     Scheduler general = scheduler_start(s->target, schedule, &products);
-    schedule_reduce(&general);
+    cpu_schedule_reduce(&general);
 }

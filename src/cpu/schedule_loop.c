@@ -5,7 +5,7 @@ enum {
     BARRIER_OPERATIONS = 4096, /* A thread's share of a stage must be worth waiting for the rest. */
 };
 
-void schedule_loop(Scheduler *s) {
+void cpu_schedule_loop(Scheduler *s) {
     const Node *loop = s->kernel->work;
     const Cell *cell = loop->cell;
     const int64_t steps = loop->shape.dim[0], batch = loop->shape.dim[1],
@@ -32,5 +32,5 @@ void schedule_loop(Scheduler *s) {
     add_scratch(
         s, 4 * ((2 + cell->states + cell->gates) * plane + cell->gates * (width + 1) * columns), 1);
     emit_loop_hooks(s->emitter, s->lanes, s->lanes, along_k);
-    finish_launch(s, by_columns ? "loop, by columns" : "loop, by rows", "loop.c", 0);
+    add_launch(s, by_columns ? "loop, by columns" : "loop, by rows", "loop.c", 0);
 }

@@ -2,7 +2,7 @@
 
 enum { STRIP_ELEMENTS = 4096, SQUARE_SIDE = 64 };
 
-void schedule_map(Scheduler *s) {
+void cpu_schedule_map(Scheduler *s) {
     const Shape *shape = &s->kernel->root->shape;
     const Runs columns = best_runs(s, NULL, true, axes_range(0, shape->rank));
     const Runs rows = best_runs(s, NULL, true, columns.outer);
@@ -20,6 +20,6 @@ void schedule_map(Scheduler *s) {
     const Frame frame = {{{"row", runs_axes(rows)}, {"column", columns.inner}}, 1, s->lanes};
     emit_store_hook(s->emitter, "store", &frame);
     choose_threads(s, (double)(row_count * ceil_div(columns.length, s->lanes)) * store_cost(s));
-    finish_launch(s, transposes ? "map, in squares" : "map", "map.c",
-                  transposes && columns.length % 16 ? 0 : columns.length);
+    add_launch(s, transposes ? "map, in squares" : "map", "map.c",
+               transposes && columns.length % 16 ? 0 : columns.length);
 }

@@ -28,8 +28,7 @@ static void reduce_rows(Scheduler *s, Node *x, Axes kept, Runs reduced) {
         {{"output", kept}, {"run", reduced.outer}, {"at", reduced.inner}}, 2, s->lanes};
     emit_load_hook(s->emitter, "load", x, &load);
     emit_store_hook(s->emitter, "store", &(Frame){{{"row"}, {"output", kept}}, 1, s->lanes});
-    finish_launch(s, split ? "reduce, along rows, split" : "reduce, along rows", "reduce_rows.c",
-                  0);
+    add_launch(s, split ? "reduce, along rows, split" : "reduce, along rows", "reduce_rows.c", 0);
 }
 
 static void reduce_columns(Scheduler *s, Node *x, Runs kept, Axes reduced) {
@@ -50,11 +49,11 @@ static void reduce_columns(Scheduler *s, Node *x, Runs kept, Axes reduced) {
     emit_store_hook(s->emitter, "store", &frame);
     frame.coordinate[2] = (Coordinate){"depth", reduced};
     emit_load_hook(s->emitter, "load", x, &frame);
-    finish_launch(s, parts > 1 ? "reduce, down columns, split" : "reduce, down columns",
-                  "reduce_columns.c", kept.length);
+    add_launch(s, parts > 1 ? "reduce, down columns, split" : "reduce, down columns",
+               "reduce_columns.c", kept.length);
 }
 
-void schedule_reduce(Scheduler *s) {
+void cpu_schedule_reduce(Scheduler *s) {
     const Node *reduce = s->kernel->work;
     Node *x = reduce->args[0];
     const Axes kept = axes_range(0, reduce->shape.rank);

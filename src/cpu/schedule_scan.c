@@ -19,7 +19,7 @@ static void scan_rows(Scheduler *s, Node *x, Axes others, int axis) {
     const Frame frame = {{{"row", others}, {"at", AXES(axis)}}, 1, s->lanes};
     emit_load_hook(s->emitter, "load", x, &frame);
     emit_store_hook(s->emitter, "store", &frame);
-    finish_launch(s, split ? "scan, along rows, split" : "scan, along rows", "scan_rows.c", length);
+    add_launch(s, split ? "scan, along rows, split" : "scan, along rows", "scan_rows.c", length);
 }
 
 static void scan_columns(Scheduler *s, Node *x, Runs others, int axis) {
@@ -33,11 +33,10 @@ static void scan_columns(Scheduler *s, Node *x, Runs others, int axis) {
         {{"row", others.outer}, {"at", AXES(axis)}, {"column", others.inner}}, 2, s->lanes};
     emit_load_hook(s->emitter, "load", x, &frame);
     emit_store_hook(s->emitter, "store", &frame);
-    finish_launch(s, "scan, down columns", "scan_columns.c",
-                  min_of(others.length, strip * s->lanes));
+    add_launch(s, "scan, down columns", "scan_columns.c", min_of(others.length, strip * s->lanes));
 }
 
-void schedule_scan(Scheduler *s) {
+void cpu_schedule_scan(Scheduler *s) {
     const Node *scan = s->kernel->work;
     Node *x = scan->args[0];
     const Axes others = axes_without(axes_range(0, x->shape.rank), AXES(scan->axis));

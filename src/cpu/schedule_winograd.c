@@ -74,7 +74,7 @@ static void emit_hooks(const Scheduler *s, const Winograd *w) {
     emit_store_hook(s->emitter, "store", &result);
 }
 
-bool schedule_winograd(Scheduler *s) {
+bool cpu_schedule_winograd(Scheduler *s) {
     Winograd w = {0};
     const Convolution *c = &w.c;
     if (s->kernel->work->tf32 || !contraction_as_convolution(s->graph, s->kernel->work, &w.c) ||
@@ -109,8 +109,8 @@ bool schedule_winograd(Scheduler *s) {
                  plan_add_buffer(s->emitter->schedule->plan, w.filter_bytes));
     emit_hooks(s, &w);
     if (w.channels_last)
-        finish_launch(s, "contract, Winograd along channels", "winograd_channels.c", w.filters);
+        add_launch(s, "contract, Winograd along channels", "winograd_channels.c", w.filters);
     else
-        finish_launch(s, "contract, Winograd along rows", "winograd_rows.c", 0);
+        add_launch(s, "contract, Winograd along rows", "winograd_rows.c", 0);
     return true;
 }
