@@ -194,8 +194,11 @@ KERNEL(1) {
         shared.ring.init(WARPGROUP / WARP, 2 * WARPGROUP / WARP);
     stage_filters(args, shared, share.first_filter);
     sync_block();
-    if (thread_index() < WARPGROUP)
+    if (thread_index() < WARPGROUP) {
+        shrink_registers<104>();
         produce(args, shared, share);
-    else
+    } else {
+        grow_registers<200>();
         consume(args, shared, share);
+    }
 }

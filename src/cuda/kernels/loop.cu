@@ -103,9 +103,12 @@ struct Worker {
             const int kept = gap / COPIES;
             const bool upper = kept && part & gap;
             UNROLL
-            for (int i = 0; i < at_least(kept, 1); i++)
-                sums[i] = (upper ? sums[i + kept] : sums[i]) +
-                          shuffle(upper ? sums[i] : sums[i + kept], lane ^ gap);
+            for (int i = 0; i < at_least(OWNED / 2, 1); i++) {
+                if (i >= at_least(kept, 1))
+                    continue;
+                const float low = sums[i], high = sums[i + kept];
+                sums[i] = (upper ? high : low) + shuffle(upper ? low : high, lane ^ gap);
+            }
         }
         return sums[0];
     }

@@ -51,14 +51,13 @@ template <class T, int COUNT> union alignas(sizeof(T) * COUNT) Vector {
 };
 
 template <class T> INLINE T shuffle(T value, int lane) {
-    union {
-        T value;
-        u32 word[sizeof(T) / 4];
-    } pun = {value};
+    u32 words[sizeof(T) / 4];
+    memcpy(words, &value, sizeof value);
     UNROLL
-    for (u32 &word : pun.word)
-        word = shuffle_word(word, lane);
-    return pun.value;
+    for (int i = 0; i < (int)sizeof(T) / 4; i++)
+        words[i] = shuffle_word(words[i], lane);
+    memcpy(&value, words, sizeof value);
+    return value;
 }
 
 template <int COUNT, bool READ_ONLY, class T> INLINE auto load_vector(const T *p, bool live) {
@@ -80,12 +79,19 @@ template <i64 STRIDE, int GROUP> INLINE constexpr int slot_of(int i) {
 
 template <auto READ, i64 STRIDE, int GROUP, int PHASE, bool READ_ONLY, class V, int COUNT, class T>
 INLINE void load_lanes(V (&pack)[COUNT], const T *p, lanes_t live) {
+    if (STRIDE == 0) {
+        const auto vector = load_vector<1, READ_ONLY>(p, live != 0);
+        UNROLL
+        for (V &value : pack)
+            value = READ(vector.element);
+        return;
+    }
     constexpr bool in_pairs = PHASE >= 0 && GROUP > 1;
     UNROLL
     for (int first = 0; first < COUNT; first += GROUP) {
         const T *lowest = p + (first + slot_of<STRIDE, GROUP>(0)) * STRIDE - (in_pairs ? PHASE : 0);
-        const bool wanted = STRIDE == 0 ? live != 0 : live >> first & 1;
-        const auto vector = load_vector<in_pairs ? 2 * GROUP : GROUP, READ_ONLY>(lowest, wanted);
+        const auto vector =
+            load_vector<in_pairs ? 2 * GROUP : GROUP, READ_ONLY>(lowest, live >> first & 1);
         UNROLL
         for (int i = 0; i < GROUP; i++)
             pack[first + i] =

@@ -48,22 +48,22 @@ INLINE void named_barrier_arrive(int id, int threads) {
 INLINE u32 shuffle_word(u32 word, int lane) { return __shfl_sync(0xffffffff, word, lane); }
 
 /* Predicated, so that a hook is straight-line code whose loads can all be in flight at once. The
- * memory must not change during the launch. */
+ * words keep their values unless `live`. The memory must not change during the launch. */
 INLINE void load_words_if(bool live, const void *p, u32 (&w)[1]) {
     asm("{.reg .pred p; setp.ne.u32 p, %2, 0; @p ld.global.nc.b32 %0, [%1];}"
-        : "=r"(w[0])
+        : "+r"(w[0])
         : "l"(p), "r"((u32)live));
 }
 
 INLINE void load_words_if(bool live, const void *p, u32 (&w)[2]) {
     asm("{.reg .pred p; setp.ne.u32 p, %3, 0; @p ld.global.nc.v2.b32 {%0, %1}, [%2];}"
-        : "=r"(w[0]), "=r"(w[1])
+        : "+r"(w[0]), "+r"(w[1])
         : "l"(p), "r"((u32)live));
 }
 
 INLINE void load_words_if(bool live, const void *p, u32 (&w)[4]) {
     asm("{.reg .pred p; setp.ne.u32 p, %5, 0; @p ld.global.nc.v4.b32 {%0, %1, %2, %3}, [%4];}"
-        : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3])
+        : "+r"(w[0]), "+r"(w[1]), "+r"(w[2]), "+r"(w[3])
         : "l"(p), "r"((u32)live));
 }
 
