@@ -10,11 +10,6 @@
 #include <string.h>
 #include <time.h>
 
-/* Until both back ends and the runtime are in the tree. */
-#pragma weak cpu_backend
-#pragma weak cuda_backend
-#pragma weak executable_create
-
 _Static_assert((int)BALUN_MAX_RANK == (int)MAX_RANK, "a balun_type holds any shape");
 
 typedef struct Compilation {
@@ -86,8 +81,6 @@ static void describe_arguments(balun_executable *executable, const Graph *graph)
 static void generate_code(balun_executable *executable, Graph *graph,
                           const balun_options *options) {
     Arena *arena = &executable->arena;
-    if (!executable_create || (options->device == BALUN_CUDA ? !cuda_backend : !cpu_backend))
-        fail(BALUN_TOOLCHAIN, "this build has no back end for the device");
     Backend *backend = options->device == BALUN_CUDA ? cuda_backend(arena, options->device_index)
                                                      : cpu_backend(arena);
     rewrite_graph(graph);

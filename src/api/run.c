@@ -3,8 +3,6 @@
 #include "api/overlap.h"
 #include "ir/inspect.h"
 
-#pragma weak executable_run
-
 typedef struct Run {
     const balun_executable *executable;
     const balun_buffers *buffers;
