@@ -83,7 +83,7 @@ static void generate_code(balun_executable *executable, Graph *graph,
     Arena *arena = &executable->arena;
     Backend *backend = options->device == BALUN_CUDA ? cuda_backend(arena, options->device_index)
                                                      : cpu_backend(arena);
-    rewrite_graph(graph);
+    rewrite_graph(graph, backend->loop_weight_bytes);
     graph_verify(graph);
     const Executable *compiled = executable->compiled = executable_create(arena, graph, backend);
     executable->description.kernel_count = compiled->kernel_count;

@@ -17,6 +17,9 @@ struct Backend {
     /* Everything beside the source that decides the binary: compiler, version, flags, target. */
     const char *toolchain;
 
+    /* The most recurrent weights that its loop kernel is good for, or 0 for no limit. */
+    int64_t loop_weight_bytes;
+
     /* Appends the kernel's launches. */
     void (*schedule)(Backend *backend, Schedule *schedule, const Kernel *kernel);
 

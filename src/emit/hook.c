@@ -133,10 +133,33 @@ static bool kernel_writes(const Kernel *kernel, int buffer) {
     return false;
 }
 
+/* The load of the other half of the same pairs, as a pool with stride 2 has. */
+static const Access *find_partner(const Trace *trace, const Access *access) {
+    const int phase = access->place ? access_phase(trace, access) : -1;
+    for (int i = 0; phase >= 0 && i < trace->accesses.count; i++) {
+        const Access *other = trace->accesses.items[i];
+        if (other->place == access->place && other->bound == access->bound &&
+            access_phase(trace, other) == 1 - phase &&
+            other->index->offset - access->index->offset == 1 - 2 * phase &&
+            index_same_terms(other->index, access->index))
+            return other;
+    }
+    return NULL;
+}
+
 static void print_load(Emitter *emitter, const Trace *trace, const Access *access) {
     Text *text = &emitter->hooks;
     const char *live = live_lanes(trace, access->bound), *type = memory_type(access->node->dtype);
-    if (!access->place) {
+    const char *read_only =
+        access->place && kernel_writes(emitter->kernel, access->place->buffer) ? "false" : "true";
+    const Access *partner = find_partner(trace, access);
+    if (partner) {
+        if (access_phase(trace, access) == 1)
+            return;
+        text_add(text, "    LOAD_PAIRS(x%d, x%d, %s, ", access->number, partner->number, type);
+        print_address(emitter, access, FIRST_LANE);
+        text_add(text, ", %d, %s, %s);\n", access_width(trace, access), read_only, live);
+    } else if (!access->place) {
         text_add(text, "    FOR_LANES(%s) x%d[lane] = ", live, access->number);
         print_index(emitter, access->index, 0, ANY_LANE | WIDE);
         text_add(text, ";\n");
@@ -144,8 +167,7 @@ static void print_load(Emitter *emitter, const Trace *trace, const Access *acces
         text_add(text, "    LOAD(x%d, %s, ", access->number, type);
         print_address(emitter, access, FIRST_LANE);
         text_add(text, ", %" PRId64 ", %d, %d, %s, %s);\n", index_lane_step(access->index),
-                 access_width(trace, access), access_phase(trace, access),
-                 kernel_writes(emitter->kernel, access->place->buffer) ? "false" : "true", live);
+                 access_width(trace, access), access_phase(trace, access), read_only, live);
     } else {
         text_add(text, "    FOR_LANES(%s) x%d[lane] = read_%s(", live, access->number, type);
         print_address(emitter, access, ANY_LANE);
@@ -258,12 +280,12 @@ static void print_hook(Emitter *emitter, const char *name, const Frame *frame, c
     print_variables(emitter, trace);
     for (int i = 0; i < trace->bounds.count; i++)
         print_bound(emitter, trace, trace->bounds.items[i]);
-    for (int i = 0; i < trace->accesses.count; i++) {
-        const Access *access = trace->accesses.items[i];
-        text_add(text, "    PACK(%s, x%d);\n", spelling(access->node->dtype).vector, i);
-        if (!access->stored)
-            print_load(emitter, trace, access);
-    }
+    for (int i = 0; i < trace->accesses.count; i++)
+        text_add(text, "    PACK(%s, x%d);\n",
+                 spelling(trace->accesses.items[i]->node->dtype).vector, i);
+    for (int i = 0; i < trace->accesses.count; i++)
+        if (!trace->accesses.items[i]->stored)
+            print_load(emitter, trace, trace->accesses.items[i]);
     text_add(text, "    EACH_LANE() {\n");
     print_values(text, trace, "        ");
     for (int i = 0; i < trace->accesses.count; i++)

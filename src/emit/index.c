@@ -5,12 +5,14 @@
 
 #include <string.h>
 
+bool index_same_terms(const Index *a, const Index *b) {
+    return a->count == b->count && !memcmp(a->term, b->term, (size_t)a->count * sizeof(Term));
+}
+
 static const Index *intern(Indexer *indexer, const Index *index) {
-    const size_t term_bytes = (size_t)index->count * sizeof(Term);
     for (int i = indexer->indices.count - 1; i >= 0; i--) {
         const Index *known = indexer->indices.items[i];
-        if (known->offset == index->offset && known->count == index->count &&
-            !memcmp(known->term, index->term, term_bytes))
+        if (known->offset == index->offset && index_same_terms(known, index))
             return known;
     }
     const Index *copy = arena_copy(indexer->arena, index, sizeof *index);

@@ -66,6 +66,7 @@ void index_split(Indexer *indexer, const Index *position, const Shape *shape, Ax
 const Index *index_joined(Indexer *indexer, const Point *point, const Shape *shape, Axes axes);
 
 Interval index_range(const Index *index);
+bool index_same_terms(const Index *a, const Index *b); /* Equal but for their offsets. */
 bool index_is_regular(const Index *index);
 int64_t index_lane_step(const Index *index);
 

@@ -319,7 +319,7 @@ Trace *trace_store(Arena *arena, const Plan *plan, const Kernel *kernel, const F
 }
 
 int access_phase(const Trace *trace, const Access *access) {
-    if (index_lane_step(access->index) != 2 || access->stored)
+    if (index_lane_step(access->index) != 2 || !index_is_regular(access->index) || access->stored)
         return -1;
     const int phase = (int)floor_mod(access->index->offset, 2);
     const int64_t last = affine_range(&access->place->layout, &access->node->shape).high;

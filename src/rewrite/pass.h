@@ -12,6 +12,7 @@ typedef struct Pass {
     int known;          /* The arrays below are by id, for nodes older than the pass. */
     int *uses;          /* By live nodes, outputs and updates. */
     Node **version;
+    int64_t limit; /* The rewrite's own. */
 } Pass;
 
 Pass pass_start(Graph *graph);
@@ -23,7 +24,7 @@ void pass_run(Pass *pass, Node *(*visit)(void *context, Node *node), void *conte
 Node *pass_rebuilt(const Pass *pass, Node *node);
 
 /* The rewrites, each in the file of its name. */
-void reroll_loops(Graph *graph);
+void reroll_loops(Graph *graph, int64_t weight_bytes);
 void batch_steps(Graph *graph);
 void simplify_maps(Graph *graph);
 void average_before_contracting(Graph *graph);

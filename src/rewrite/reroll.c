@@ -155,6 +155,9 @@ static const char *objection(Reroll *reroll) {
     const double width = (double)loop->shape.dim[2];
     if ((double)loop->shape.dim[1] * width * width * loop->cell->gates >= LARGEST_STEP)
         return "each step is large enough to run alone";
+    const double limit = (double)reroll->pass->limit;
+    if (limit > 0 && width * width * loop->cell->gates * dtype_size(F32) > limit)
+        return "its weights do not fit on chip";
     if (longest_stretch(reroll) < FEWEST_STEPS)
         return "its history would take too much memory";
     if (feeds_itself(reroll))
@@ -227,10 +230,11 @@ static bool take(Pass *pass, const Recurrence *recurrence, bool first) {
     return !reason;
 }
 
-void reroll_loops(Graph *graph) {
+void reroll_loops(Graph *graph, int64_t weight_bytes) {
     int64_t budget = SEARCH_VISITS_PER_NODE * (int64_t)graph->nodes.count;
     for (bool rolled = true; rolled && budget > 0;) {
         Pass pass = pass_start(graph);
+        pass.limit = weight_bytes;
         rolled = find_recurrences(&pass, &budget, take);
     }
 }

@@ -3,10 +3,10 @@
 #include "ir/inspect.h"
 #include "rewrite/pass.h"
 
-void rewrite_graph(Graph *graph) {
+void rewrite_graph(Graph *graph, int64_t loop_weight_bytes) {
     graph_verify(graph);
     /* Loops come first: folding a constant initial state would make their first steps differ. */
-    reroll_loops(graph);
+    reroll_loops(graph, loop_weight_bytes);
     batch_steps(graph);
     average_before_contracting(graph);
     simplify_maps(graph);

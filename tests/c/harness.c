@@ -258,7 +258,7 @@ void expect_same_outcome(const Case *c, const Outcome *actual, const Outcome *ex
 
 void check_rewrite(Case *c) {
     const Outcome expected = outcome_of_interpreter(c);
-    rewrite_graph(c->graph);
+    rewrite_graph(c->graph, 0);
     const Outcome actual = outcome_of_interpreter(c);
     expect_same_outcome(c, &actual, &expected);
 }

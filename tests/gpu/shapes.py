@@ -89,9 +89,7 @@ CLUSTERS = " ".join(
 )
 
 SHAPES = {
-    "conv2d-mish-mish": workload(
-        "conv2d-mish-mish", f"{PORTABLE} convolve_band=1 convolve_band=6"
-    ),
+    "conv2d-mish-mish": workload("conv2d-mish-mish", f"{PORTABLE} convolve_band=1 convolve_band=6"),
     "conv2d-mish-mish, no TF32": workload("conv2d-mish-mish", tf32=False),
     "densenet121-transition": workload("densenet121-transition", f"{THIN} {REDUCE} thin_strips=4"),
     "cumsum-reverse": workload("cumsum-reverse", SCAN),

@@ -143,6 +143,10 @@ INLINE vu bf16_bits(vf x) {
         }                                                                                          \
     } while (0)
 
+#define LOAD_PAIRS(even, odd, dtype, p, width, read_only, live)                                    \
+    LOAD(even, dtype, p, 2, width, 0, read_only, live);                                            \
+    LOAD(odd, dtype, (p) + 1, 2, width, 1, read_only, live)
+
 #define STORE(pack, dtype, p, stride, width, live)                                                 \
     do {                                                                                           \
         const VECTOR_OF(dtype, LANES) raw = TO_##dtype(pack);                                      \

@@ -77,25 +77,45 @@ template <i64 STRIDE, int GROUP> INLINE constexpr int slot_of(int i) {
     return STRIDE < 0 ? GROUP - 1 - i : i;
 }
 
-template <auto READ, i64 STRIDE, int GROUP, int PHASE, bool READ_ONLY, class V, int COUNT, class T>
-INLINE void load_lanes(V (&pack)[COUNT], const T *p, lanes_t live) {
-    if (STRIDE == 0) {
-        const auto vector = load_vector<1, READ_ONLY>(p, live != 0);
-        UNROLL
-        for (V &value : pack)
-            value = READ(vector.element);
-        return;
-    }
-    constexpr bool in_pairs = PHASE >= 0 && GROUP > 1;
+template <auto READ, int GROUP, bool READ_ONLY, class V, int COUNT, class T>
+INLINE void load_pairs(V (&even)[COUNT], V (&odd)[COUNT], const T *p, lanes_t live) {
     UNROLL
     for (int first = 0; first < COUNT; first += GROUP) {
-        const T *lowest = p + (first + slot_of<STRIDE, GROUP>(0)) * STRIDE - (in_pairs ? PHASE : 0);
-        const auto vector =
-            load_vector<in_pairs ? 2 * GROUP : GROUP, READ_ONLY>(lowest, live >> first & 1);
+        const bool wanted = live >> first & 1;
+        if constexpr (GROUP == 1) { /* A single pair is not known to be aligned. */
+            even[first] = READ(load_vector<1, READ_ONLY>(p + 2 * first, wanted).element);
+            odd[first] = READ(load_vector<1, READ_ONLY>(p + 2 * first + 1, wanted).element);
+        } else {
+            const auto vector = load_vector<2 * GROUP, READ_ONLY>(p + 2 * first, wanted);
+            UNROLL
+            for (int i = 0; i < GROUP; i++) {
+                even[first + i] = READ(&vector.element[2 * i]);
+                odd[first + i] = READ(&vector.element[2 * i + 1]);
+            }
+        }
+    }
+}
+
+template <auto READ, i64 STRIDE, int GROUP, int PHASE, bool READ_ONLY, class V, int COUNT, class T>
+INLINE void load_lanes(V (&pack)[COUNT], const T *p, lanes_t live) {
+    if constexpr (STRIDE == 0) {
+        const auto vector = load_vector<1, READ_ONLY>(p, live != 0);
         UNROLL
-        for (int i = 0; i < GROUP; i++)
-            pack[first + i] =
-                READ(&vector.element[in_pairs ? 2 * i + PHASE : slot_of<STRIDE, GROUP>(i)]);
+        for (int i = 0; i < COUNT; i++)
+            pack[i] = READ(vector.element);
+    } else if constexpr (PHASE >= 0 && GROUP > 1) {
+        V unused[COUNT];
+        load_pairs<READ, GROUP, READ_ONLY>(PHASE ? unused : pack, PHASE ? pack : unused, p - PHASE,
+                                           live);
+    } else {
+        UNROLL
+        for (int first = 0; first < COUNT; first += GROUP) {
+            const T *lowest = p + (first + slot_of<STRIDE, GROUP>(0)) * STRIDE;
+            const auto vector = load_vector<GROUP, READ_ONLY>(lowest, live >> first & 1);
+            UNROLL
+            for (int i = 0; i < GROUP; i++)
+                pack[first + i] = READ(&vector.element[slot_of<STRIDE, GROUP>(i)]);
+        }
     }
 }
 
@@ -120,6 +140,8 @@ INLINE void store_lanes(const V (&pack)[COUNT], T *p, lanes_t live) {
 
 #define LOAD(pack, dtype, p, stride, width, phase, read_only, live)                                \
     load_lanes<read_##dtype, stride, width, phase, read_only>(pack, p, live)
+#define LOAD_PAIRS(even, odd, dtype, p, width, read_only, live)                                    \
+    load_pairs<read_##dtype, width, read_only>(even, odd, p, live)
 #define STORE(pack, dtype, p, stride, width, live)                                                 \
     store_lanes<write_##dtype, stride, width>(pack, p, live)
 
