@@ -40,7 +40,7 @@ format: venv
 	.venv/bin/ruff format
 
 bench: build
-	build/bin/balun bench $(BENCH_FLAGS)
+	build/bin/balun bench --strict --fit $(BENCH_FLAGS)
 
 clean:
 	rm -rf build

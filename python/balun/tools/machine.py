@@ -127,7 +127,7 @@ def measure_ceilings(device: str, dtype: str) -> dict[str, float]:
 
     def rate(work: int, call: Callable[[], Any]) -> float:
         call()
-        return work / min(timing.time_once(device, call) for _ in range(5))
+        return work / min(timing.time_once(device, call) for _ in range(8))
 
     def product_rate(name: str, tf32: bool = False) -> float:
         size = 8192 if on_gpu else 1536 if name == "float32" else 512

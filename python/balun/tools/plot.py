@@ -1,5 +1,6 @@
 """The picture of a benchmark: speed-ups, and a roofline."""
 
+from itertools import cycle
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from balun.tools import results as figures
 from balun.tools.suite import Result
 from balun.tools.tables import plain, title
 
-MOST_NAMED_ROWS = 15
+MOST_NAMED_ROWS = 10
 PEER_COLOURS = ("#9aa5b1", "#1f6fb2", "#e08e2b", "#3f9b6d", "#8e5ea2")
 STYLE: Any = {
     "text.parse_math": False,  # Names from users' files stay text.
@@ -72,16 +73,16 @@ def draw_curves(axes: Axes, results: list[Result]) -> None:
 def draw_roofline(axes: Axes, results: list[Result]) -> None:
     """A problem with no contraction counts one operation for each four bytes that it moves."""
     intensities, roofs = [], {}
-    for result in results:
+    for result, marker in zip(results, cycle("osD^vP")):
         kernels, seconds = figures.kernels(result), figures.seconds(result, result["subject"])
         moved = max(1, sum(kernel["bytes"] for kernel in kernels))
         flops = sum(kernel["flops"] for kernel in kernels) or moved / 4
         point = flops / moved, flops / (seconds or 1) / 1e9
         intensities.append(point[0])
-        axes.plot(*point, "o", color=PEER_COLOURS[1], zorder=3)
         if len(results) <= MOST_NAMED_ROWS:
-            name = plain(result["problem"])[:40]
-            axes.annotate(name, point, (5, -11), textcoords="offset points", fontsize=8)
+            axes.plot(*point, marker, markersize=7, zorder=3, label=plain(result["problem"])[:40])
+        else:
+            axes.plot(*point, ".", color=PEER_COLOURS[1], zorder=3)
         for tf32 in {kernel["tf32"] for kernel in kernels}:
             roofs["TF32" if tf32 else result["dtype"]] = figures.flop_rate(result, tf32) / 1e9
     bandwidth = figures.bandwidth(results[0]["ceilings"]) / 1e9
