@@ -82,6 +82,10 @@ Backend *cpu_backend(Arena *arena) {
     CpuBackend *cpu = NEW(arena, CpuBackend);
     cpu->target = host_target();
     cpu->compiler = compiler_find(arena, cpu->target.isa->name);
-    cpu->backend = (Backend){cpu->compiler.identity, schedule_kernel, compile, load, run};
+    cpu->backend = (Backend){.toolchain = cpu->compiler.identity,
+                             .schedule = schedule_kernel,
+                             .compile = compile,
+                             .load = load,
+                             .run = run};
     return &cpu->backend;
 }
