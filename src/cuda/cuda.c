@@ -139,6 +139,7 @@ Backend *cuda_backend(Arena *arena, int ordinal) {
                       .shared_bytes = attribute(device, MOST_SHARED_BYTES),
                       .hopper = !portable_only() && capability == 90,
                       .tuning = formatted(arena, "%s", tuning ? tuning : "")};
+    cuda->gpu.multiprocessors = tuned(&cuda->gpu, "multiprocessors", cuda->gpu.multiprocessors);
     cuda->nvrtc = nvrtc_open(arena, driver->version,
                              formatted(arena, "sm_%d%s", capability, cuda->gpu.hopper ? "a" : ""));
     cuda->launcher = launcher_create(arena);
