@@ -7,11 +7,16 @@ add_library(balun_test_support STATIC ${support_sources})
 target_include_directories(balun_test_support PUBLIC c)
 target_link_libraries(balun_test_support PUBLIC balun_core)
 
+add_subdirectory(simulator)
+add_dependencies(balun_test_support balun_simulator)
+set_property(SOURCE c/gpu.c PROPERTY COMPILE_DEFINITIONS
+             SIMULATOR_LIBRARY="$<TARGET_FILE:balun_simulator>")
+
 foreach(source IN LISTS test_sources)
   get_filename_component(name ${source} NAME_WE)
   add_executable(${name} ${source})
   target_link_libraries(${name} PRIVATE balun_test_support balun_core)
   add_test(NAME ${name} COMMAND ${name})
-  set_tests_properties(${name} PROPERTIES ENVIRONMENT
+  set_tests_properties(${name} PROPERTIES SKIP_RETURN_CODE 77 ENVIRONMENT
                        BALUN_CACHE_DIR=${PROJECT_BINARY_DIR}/kernel-cache)
 endforeach()

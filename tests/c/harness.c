@@ -29,6 +29,13 @@ Case *case_start(const char *name_format, ...) {
     return c;
 }
 
+static bool skipping;
+
+_Noreturn void skip_test(const char *reason) {
+    skipping = true;
+    fail(BALUN_UNSUPPORTED, "%s", reason);
+}
+
 static void run_test(void *test) {
     ((const Test *)test)->body();
 }
@@ -44,7 +51,12 @@ static void print_current_case(void *unused) {
 }
 
 int run_tests(int argc, char **argv, const Test *tests, int count) {
-    int ran = 0, failed = 0;
+    if (argc == 2 && !strcmp(argv[1], "--list")) {
+        for (int i = 0; i < count; i++)
+            puts(tests[i].name);
+        return 0;
+    }
+    int ran = 0, failed = 0, skipped = 0;
     for (int i = 0; i < count; i++) {
         bool selected = argc < 2;
         for (int argument = 1; argument < argc; argument++)
@@ -54,6 +66,10 @@ int run_tests(int argc, char **argv, const Test *tests, int count) {
         ran++;
         if (attempt(run_test, (void *)&tests[i]) == BALUN_OK) {
             printf("ok    %s\n", tests[i].name);
+        } else if (skipping) {
+            skipped++;
+            skipping = false;
+            printf("skip  %s: %s\n", tests[i].name, balun_error_message());
         } else {
             failed++;
             printf("FAIL  %s: %s\n", tests[i].name, balun_error_message());
@@ -64,8 +80,8 @@ int run_tests(int argc, char **argv, const Test *tests, int count) {
         arena_release(&case_arena);
         current = NULL;
     }
-    printf("%d of %d tests passed\n", ran - failed, ran);
-    return failed || !ran;
+    printf("%d of %d tests passed\n", ran - failed - skipped, ran);
+    return failed || !ran ? 1 : skipped == ran ? SKIPPED : 0;
 }
 
 /* SplitMix64. */

@@ -10,7 +10,7 @@
  *     int main(int argc, char **argv) { return RUN_TESTS(argc, argv, TEST(test_sums)); }
  *
  * A failure ends its test, and prints the case's name and graph. Arguments on the command line
- * select the tests whose names contain them. */
+ * select the tests whose names contain them, and --list prints the names. */
 #ifndef BALUN_TESTS_HARNESS_H
 #define BALUN_TESTS_HARNESS_H
 
@@ -28,6 +28,10 @@ typedef struct Test {
 #define RUN_TESTS(argc, argv, ...)                                                                 \
     run_tests(argc, argv, (Test[]){__VA_ARGS__}, COUNT_OF(((Test[]){__VA_ARGS__})))
 int run_tests(int argc, char **argv, const Test *tests, int count);
+
+/* Ends the test without a verdict. If all do so, the program exits with SKIPPED. */
+_Noreturn void skip_test(const char *reason);
+enum { SKIPPED = 77 };
 
 #define EXPECT(condition)                                                                          \
     ((condition) ? (void)0                                                                         \

@@ -1,0 +1,212 @@
+/* Stands in for src/cuda/kernels/ptx.cuh, which says what each function does. It comes ahead of a
+ * kernel's text and has the same guard, so the compiler skips the real one. */
+#ifndef BALUN_CUDA_KERNELS_PTX_CUH
+#define BALUN_CUDA_KERNELS_PTX_CUH
+
+#include "instructions.h"
+
+#define INLINE inline
+#define UNROLL
+#define NO_UNROLL
+
+#define KERNEL(resident_blocks)                                                                    \
+    static void kernel_body(const Args &arguments);                                                \
+    extern "C" __attribute__((visibility("default"))) const SimulatedKernel balun_kernel = {       \
+        [](const void *arguments) { kernel_body(*(const Args *)arguments); }, sizeof(Args),        \
+        THREADS, CLUSTER, resident_blocks};                                                        \
+    static void kernel_body(const Args &arguments)
+
+/* <math.h> would take longer to parse than a kernel does to compile. */
+extern "C" {
+#define UNARY(name)                                                                                \
+    double name(double) noexcept;                                                                  \
+    float name##f(float) noexcept
+#define BINARY(name)                                                                               \
+    double name(double, double) noexcept;                                                          \
+    float name##f(float, float) noexcept
+UNARY(fabs);
+UNARY(floor);
+UNARY(ceil);
+UNARY(trunc);
+UNARY(rint);
+UNARY(sqrt);
+UNARY(exp);
+UNARY(exp2);
+UNARY(expm1);
+UNARY(log);
+UNARY(log1p);
+UNARY(sin);
+UNARY(cos);
+UNARY(tanh);
+UNARY(erf);
+BINARY(fmod);
+BINARY(pow);
+BINARY(fmin);
+BINARY(fmax);
+BINARY(copysign);
+#undef UNARY
+#undef BINARY
+float fmaf(float, float, float) noexcept;
+void *memcpy(void *, const void *, decltype(sizeof 0)) noexcept;
+}
+
+INLINE float rsqrtf(float x) {
+    return 1 / sqrtf(x);
+}
+
+INLINE int thread_index() {
+    return sim_place.thread;
+}
+INLINE int block_index() {
+    return sim_place.block;
+}
+INLINE int block_count() {
+    return sim_place.blocks;
+}
+INLINE void *shared_memory() {
+    return sim_place.shared;
+}
+INLINE u32 shared_address(const void *p) {
+    return sim_shared_address(p);
+}
+
+INLINE void sync_block() {
+    sim_barrier(0, 0, true);
+}
+INLINE void sync_warp() {
+    sim_sync_warp();
+}
+INLINE void named_barrier_wait(int id, int threads) {
+    sim_barrier(id, threads, true);
+}
+INLINE void named_barrier_arrive(int id, int threads) {
+    sim_barrier(id, threads, false);
+}
+INLINE u32 shuffle_word(u32 word, int lane) {
+    return sim_shuffle(word, lane);
+}
+
+template <int COUNT> INLINE void load_words_if(bool live, const void *p, u32 (&w)[COUNT]) {
+    static_assert(COUNT == 1 || COUNT == 2 || COUNT == 4, "no such load");
+    if (live)
+        sim_load(w, p, sizeof w);
+}
+
+template <int COUNT> INLINE void store_words_if(bool live, void *p, const u32 (&w)[COUNT]) {
+    static_assert(COUNT == 1 || COUNT == 2 || COUNT == 4, "no such store");
+    if (live)
+        sim_store(p, w, sizeof w);
+}
+
+INLINE u64 peek(const u64 *p) {
+    return sim_peek(p);
+}
+INLINE void post(u64 *p, u64 word) {
+    sim_post(p, word);
+}
+
+INLINE float flushed(float x) {
+    return fabsf(x) < 0x1p-126f ? copysignf(0, x) : x;
+}
+INLINE float fast_exp2(float x) {
+    return flushed(exp2f(x));
+}
+INLINE float fast_reciprocal(float x) {
+    return flushed(1 / flushed(x));
+}
+INLINE float larger(float a, float b) {
+    return a != a || b != b ? a + b : fmaxf(a, b);
+}
+INLINE float smaller(float a, float b) {
+    return a != a || b != b ? a + b : fminf(a, b);
+}
+
+INLINE u32 tf32_bits(float x) {
+    return x != x ? 0x7fffe000 : (__builtin_bit_cast(u32, x) + 0x1000) & 0xffffe000;
+}
+
+INLINE u32 bf16_bits(float x) {
+    const u32 bits = __builtin_bit_cast(u32, x);
+    return x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
+INLINE u32 bf16_pair(float low, float high) {
+    return bf16_bits(low) | bf16_bits(high) << 16;
+}
+
+INLINE void mma_tf32(float (&d)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+    sim_mma(OPERAND_TF32, d, a, b0, b1);
+}
+
+INLINE void mma_bf16(float (&d)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+    sim_mma(OPERAND_BF16, d, a, b0, b1);
+}
+
+INLINE void load_matrices(u32 (&words)[4], const void *row) {
+    sim_load_matrices(words, row);
+}
+
+#if SIMULATING_HOPPER
+
+INLINE void mbarrier_init(u64 *barrier, int arrivals) {
+    sim_mbarrier_init(barrier, arrivals);
+}
+INLINE void mbarrier_arrive(u64 *barrier) {
+    sim_mbarrier_arrive(barrier, 0);
+}
+INLINE void mbarrier_arrive_expecting(u64 *barrier, int bytes) {
+    sim_mbarrier_arrive(barrier, bytes);
+}
+INLINE void mbarrier_wait(u64 *barrier, int parity) {
+    sim_mbarrier_wait(barrier, parity);
+}
+INLINE void fence_for_async_readers() {
+    sim_fence_async();
+}
+
+INLINE void bulk_load(void *to, const void *from, int bytes, u64 *barrier) {
+    sim_bulk_load(to, from, bytes, barrier);
+}
+
+INLINE void sync_cluster() {
+    sim_sync_cluster();
+}
+
+INLINE void send_to_block(int rank, float *to, float value, u64 *barrier) {
+    sim_send(rank, to, value, barrier);
+}
+
+template <int COUNT> INLINE void shrink_registers() {
+    sim_set_registers(COUNT, false);
+}
+template <int COUNT> INLINE void grow_registers() {
+    sim_set_registers(COUNT, true);
+}
+
+INLINE u64 matrix_descriptor(const void *start, int half_bytes) {
+    return (shared_address(start) & 0x3ffff) >> 4 | (u64)(half_bytes >> 4) << 16 | 8ULL << 32;
+}
+
+INLINE void wgmma_fence() {
+    sim_wgmma_fence();
+}
+INLINE void wgmma_commit() {
+    sim_wgmma_commit();
+}
+template <int PENDING> INLINE void wgmma_wait() {
+    sim_wgmma_wait(PENDING);
+}
+template <class T, int COUNT> INLINE void pin(T (&)[COUNT]) {}
+
+template <int COUNT>
+INLINE void wgmma_tf32(float (&d)[COUNT], const u32 (&a)[4], u64 b, bool accumulate) {
+    sim_wgmma(OPERAND_TF32, d, COUNT, a, b, accumulate);
+}
+
+template <int COUNT>
+INLINE void wgmma_bf16(float (&d)[COUNT], const u32 (&a)[4], u64 b, bool accumulate) {
+    sim_wgmma(OPERAND_BF16, d, COUNT, a, b, accumulate);
+}
+
+#endif
+#endif
