@@ -1,5 +1,7 @@
 /* Batching: a concat of parts that are computed alike becomes one computation with a leading axis
- * of steps. stack(tanh(x[t] @ w) for t) becomes tanh(x @ w).
+ * of steps. stack(tanh(x[t] @ w) for t) becomes tanh(x @ w). So do small contractions that share
+ * their weights and are used one by one, such as the input's products in a loop that stays
+ * unrolled.
  *
  * Legal always: each operation treats the steps separately, as before. It is done where a run of
  * parts leads back, through like operations, to shared tensors or to views of one tensor whose
@@ -37,6 +39,7 @@ typedef struct Batcher {
     int *depth;        /* By id: the longest path from an input. */
     Stacked **stacked; /* By id of the first step. */
     bool *absorbed;    /* By id: a concat that its one user takes the parts of. */
+    bool may_copy;     /* Whether a contraction's operands may be copied into a stack. */
     int64_t byte_limit;
     int nesting;
     int usable;       /* After a failure, how many leading steps may yet succeed. */
@@ -144,7 +147,8 @@ static Node *batched_operand(Batcher *batcher, Steps contractions, int argument)
     const Steps operand = arguments(batcher, contractions, argument);
     const Steps other = arguments(batcher, contractions, 1 - argument);
     Node *first = operand.nodes[0];
-    const bool copy_pays = invariant(other) && !invariant(operand) && first->kind == NODE_VIEW &&
+    const bool copy_pays = batcher->may_copy && invariant(other) && !invariant(operand) &&
+                           first->kind == NODE_VIEW &&
                            node_bytes(first->args[0]) <= node_bytes(viewed(other.nodes[0]));
     if (copy_pays && leading_alike(operand) == operand.count)
         return batched_view(batcher, operand, true);
@@ -240,7 +244,7 @@ static void share_steps(Batcher *batcher, Node *const *parts, Node *stack) {
             part != ir_reshape(pass->graph, value, part->shape))
             continue;
         pass->version[value->id] =
-            ir_reshape(pass->graph, ir_slice(pass->graph, stack, 0, step, 1, 1), value->shape);
+            ir_reshape(pass->graph, stack_step(pass->graph, stack, step), value->shape);
     }
 }
 
@@ -289,7 +293,28 @@ static Steps flattened_parts(const Pass *pass, Node *concat) {
     return (Steps){parts.items, parts.count, true};
 }
 
-static Node *visit(void *context, Node *node) {
+static void note_products(Graph *graph, int64_t steps) {
+    graph_note(graph,
+               formatted(graph->arena, "batched the products of %lld steps", (long long)steps));
+}
+
+static Batcher batcher_start(Graph *graph) {
+    Batcher batcher = {.pass = pass_start(graph), .byte_limit = STACKED_BYTES_LIMIT};
+    const Pass *pass = &batcher.pass;
+    int *depth = batcher.depth = NEW_ARRAY(pass->arena, int, pass->known);
+    batcher.stacked = NEW_ARRAY(pass->arena, Stacked *, pass->known);
+    batcher.absorbed = NEW_ARRAY(pass->arena, bool, pass->known);
+    for (int at = 0; at < pass->order.count; at++) {
+        const Node *node = pass->order.items[at];
+        for (int i = 0; i < node->arg_count; i++) {
+            depth[node->id] = (int)max_of(depth[node->id], depth[node->args[i]->id] + 1);
+            batcher.absorbed[node->args[i]->id] = is_absorbed(pass, node->args[i], node);
+        }
+    }
+    return batcher;
+}
+
+static Node *visit_concat(void *context, Node *node) {
     Batcher *batcher = context;
     if (node->kind != NODE_CONCAT || batcher->absorbed[node->id])
         return NULL;
@@ -298,26 +323,60 @@ static Node *visit(void *context, Node *node) {
     batcher->contraction = false;
     Node *result = joined(batcher, flattened_parts(&batcher->pass, node), node->axis);
     if (batcher->longest_run && batcher->contraction)
-        graph_note(batcher->pass.graph,
-                   formatted(batcher->pass.graph->arena, "batched the products of %d steps",
-                             batcher->longest_run));
+        note_products(batcher->pass.graph, batcher->longest_run);
     return result;
 }
 
-void batch_steps(Graph *graph) {
-    Batcher *batcher = &(Batcher){.pass = pass_start(graph)};
-    Pass *pass = &batcher->pass;
-    batcher->depth = NEW_ARRAY(pass->arena, int, pass->known);
-    batcher->stacked = NEW_ARRAY(pass->arena, Stacked *, pass->known);
-    batcher->absorbed = NEW_ARRAY(pass->arena, bool, pass->known);
+void batch_concats(Graph *graph) {
+    Batcher batcher = batcher_start(graph);
+    batcher.may_copy = true;
+    pass_run(&batcher.pass, visit_concat, &batcher);
+}
+
+typedef struct Sharers {
+    LIST(Node *) contractions;
+    int visited;
+} Sharers;
+
+typedef struct Hoister {
+    Batcher batcher;
+    Sharers *sharers; /* By id of their weights. */
+} Hoister;
+
+/* The contractions that share the weights of this one, if reading those is most of its cost. */
+static Sharers *sharers_of(const Hoister *hoister, const Node *node) {
+    if (node->kind != NODE_CONTRACT)
+        return NULL;
+    Node *weights = pass_shared_operand(&hoister->batcher.pass, node);
+    return node_bytes(node) <= node_bytes(viewed(weights)) ? &hoister->sharers[weights->id] : NULL;
+}
+
+/* Without copying, a stack needs only what its first step needs, so it can be built this early. */
+static Node *visit_contraction(void *context, Node *node) {
+    Hoister *hoister = context;
+    Pass *pass = &hoister->batcher.pass;
+    Sharers *sharers = sharers_of(hoister, node);
+    if (!sharers)
+        return NULL;
+    const int first = sharers->visited++;
+    const Steps rest = {sharers->contractions.items + first, sharers->contractions.count - first,
+                        false};
+    Node *stack = pass->version[node->id] ? NULL : longest_run(&hoister->batcher, rest);
+    for (int step = 0; stack && step < stack->shape.dim[0]; step++)
+        pass->version[rest.nodes[step]->id] = stack_step(pass->graph, stack, step);
+    if (stack)
+        note_products(pass->graph, stack->shape.dim[0]);
+    return pass->version[node->id];
+}
+
+void batch_contractions(Graph *graph) {
+    Hoister hoister = {batcher_start(graph), NULL};
+    Pass *pass = &hoister.batcher.pass;
+    hoister.sharers = NEW_ARRAY(pass->arena, Sharers, pass->known);
     for (int at = 0; at < pass->order.count; at++) {
-        const Node *node = pass->order.items[at];
-        for (int i = 0; i < node->arg_count; i++) {
-            const int arg = node->args[i]->id;
-            batcher->depth[node->id] =
-                (int)max_of(batcher->depth[node->id], batcher->depth[arg] + 1);
-            batcher->absorbed[arg] = is_absorbed(pass, node->args[i], node);
-        }
+        Sharers *sharers = sharers_of(&hoister, pass->order.items[at]);
+        if (sharers)
+            PUSH(pass->arena, sharers->contractions, pass->order.items[at]);
     }
-    pass_run(pass, visit, batcher);
+    pass_run(pass, visit_contraction, &hoister);
 }

@@ -4,10 +4,12 @@
  *
  * The frame is the shape that b and j range over, with j last. An Access gives the element of a
  * column that is asked for, as a function of the position in the frame: the third quarter of an
- * LSTM's [batch, 4 * width] product is {b, 2 * width + j}. */
+ * LSTM's [batch, 4 * width] product is {b, 2 * width + j}. A value that is narrower than the
+ * frame takes its first columns, and the rest are zeroed on their way into a product. */
 #include "rewrite/cell.h"
 
 #include "base/failure.h"
+#include "base/integers.h"
 #include "ir/view.h"
 #include "rewrite/steps.h"
 
@@ -15,6 +17,7 @@
 
 typedef struct Access {
     Affine row[MAX_RANK];
+    int64_t width; /* How many values of j it is asked for. */
 } Access;
 
 /* An answer that has been worked out. */
@@ -52,6 +55,7 @@ typedef struct Builder {
     ColumnFacts *facts;
     Shape frame;
     int j, term_count;
+    double useful_weights;
     LIST(State) states;
     LIST(Node *) feeds;
     LIST(Gate) gates;
@@ -71,18 +75,43 @@ static Shape loop_shape(const Builder *builder) {
     return SHAPE(builder->request->steps, shape_elements(&builder->frame) / width, width);
 }
 
+static Shape frame_of(const Builder *builder, const Access *access) {
+    Shape frame = builder->frame;
+    frame.dim[builder->j] = access->width;
+    return frame;
+}
+
+static Access *new_access(Builder *builder, int64_t width) {
+    Access *access = NEW(builder->arena, Access);
+    access->width = width;
+    return access;
+}
+
+static Node *padded_to(Graph *graph, Node *node, Shape shape) {
+    const Affine index[] = {{0, {1}}, {0, {0, 1}}, {0, {0, 0, 1}}};
+    return ir_padded_view(graph, node, shape, index, (Scalar){0});
+}
+
+/* `node` as a `shape` that ends in the loop's width, where its own last axis may be shorter. */
+static Node *fitted(Builder *builder, Node *node, Shape shape) {
+    Shape narrow = shape;
+    narrow.dim[shape.rank - 1] = node->shape.dim[node->shape.rank - 1];
+    return padded_to(builder->graph, ir_reshape(builder->graph, node, narrow), shape);
+}
+
 static bool same_access(const Access *a, const Access *b) {
     return !memcmp(a, b, sizeof *a);
 }
 
-static bool lies_within(const Builder *builder, const Affine *row, int64_t extent) {
-    const Interval range = affine_range(row, &builder->frame);
+static bool lies_within(const Builder *builder, const Access *access, int row, int64_t extent) {
+    const Shape frame = frame_of(builder, access);
+    const Interval range = affine_range(&access->row[row], &frame);
     return range.low >= 0 && range.high < extent;
 }
 
 static Access *access_through_view(Builder *builder, const Node *view, const Access *access) {
     demand(!view->padded, "a step pads or shifts its state");
-    Access *inner = NEW(builder->arena, Access);
+    Access *inner = new_access(builder, access->width);
     for (int row = 0; row < view->args[0]->shape.rank; row++)
         inner->row[row] = affine_compose(&view->view[row], view->shape.rank, access->row);
     return inner;
@@ -93,7 +122,7 @@ static Access *access_through_reshape(Builder *builder, const Node *reshape, con
     const Shape *source = &reshape->args[0]->shape;
     const Affine outer = row_major(&reshape->shape), places = row_major(source);
     Affine rest = affine_compose(&outer, reshape->shape.rank, access->row);
-    Access *inner = NEW(builder->arena, Access);
+    Access *inner = new_access(builder, access->width);
     for (int row = 0; row < source->rank; row++) {
         inner->row[row].offset = rest.offset / places.step[row];
         rest.offset %= places.step[row];
@@ -101,8 +130,7 @@ static Access *access_through_reshape(Builder *builder, const Node *reshape, con
             inner->row[row].step[axis] = rest.step[axis] / places.step[row];
             rest.step[axis] %= places.step[row];
         }
-        demand(lies_within(builder, &inner->row[row], source->dim[row]),
-               "a step reshapes its state");
+        demand(lies_within(builder, inner, row, source->dim[row]), "a step reshapes its state");
     }
     return inner;
 }
@@ -126,19 +154,35 @@ static Node *outside_stack(Builder *builder, int column, int argument) {
     return stack_nodes(builder->graph, nodes, request->steps);
 }
 
-static Node *feed_term(Builder *builder, Node *stack, const Access *access) {
-    Graph *graph = builder->graph;
-    if (stack->kind == NODE_CONST)
-        return ir_const(graph, stack->dtype, (Shape){0}, stack->value);
-    Node *feed = stack_view(graph, as_float(builder, stack), builder->frame, access->row);
-    feed = ir_reshape(graph, feed, loop_shape(builder));
+static Node *feed_param(Builder *builder, Node *values, DType dtype) {
+    Node *feed = fitted(builder, values, loop_shape(builder));
     int index = 0;
     while (index < builder->feeds.count && builder->feeds.items[index] != feed)
         index++;
     demand(index < MAX_FEEDS, "a step reads too many outside values");
     if (index == builder->feeds.count)
         PUSH(builder->arena, builder->feeds, feed);
-    return param_as(builder, FIRST_FEED + index, stack->dtype);
+    return param_as(builder, FIRST_FEED + index, dtype);
+}
+
+static Node *feed_term(Builder *builder, Node *stack, const Access *access) {
+    Graph *graph = builder->graph;
+    if (stack->kind == NODE_CONST)
+        return ir_const(graph, stack->dtype, (Shape){0}, stack->value);
+    Node *values =
+        stack_view(graph, as_float(builder, stack), frame_of(builder, access), access->row);
+    return feed_param(builder, values, stack->dtype);
+}
+
+/* `term` in its first `length` columns and then 0, even where the padding has made it NaN. */
+static Node *zeroed_past(Builder *builder, Node *term, int64_t length) {
+    Graph *graph = builder->graph;
+    Shape shape = loop_shape(builder);
+    if (length == shape.dim[2])
+        return term;
+    shape.dim[2] = length;
+    Node *inside = feed_param(builder, ir_full(graph, F32, shape, 1), BOOL);
+    return ir_ternary(graph, OP_WHERE, inside, term, ir_full(graph, F32, (Shape){0}, 0));
 }
 
 static Node *state_term(Builder *builder, int column, const Access *access) {
@@ -180,80 +224,6 @@ static Node *addend_term(Builder *builder, int column, int argument, const Acces
     return (source.carried ? state_term : state_dependent_term)(builder, source.column, access);
 }
 
-/* A contraction of the state with fixed weights. Where the state's operand is a concat along k,
- * each part is contracted alone, so that the parts from outside can leave the loop. */
-typedef struct Product {
-    const Node *node;
-    Node *weights;
-    int operand; /* Which argument. */
-    int k;       /* The summed axis. */
-    const Node *view;
-    int concat; /* The column behind `view`, or OUTSIDE if the operand is not split. */
-} Product;
-
-static int same_step_column(const Builder *builder, int column, int argument, NodeKind kind) {
-    const Source source = builder->columns[column].sources[argument];
-    const bool found = source.column != OUTSIDE && !source.carried &&
-                       builder->columns[source.column].model->kind == kind;
-    return found ? source.column : OUTSIDE;
-}
-
-static Product product_of(const Builder *builder, int column) {
-    const Column *contraction = &builder->columns[column];
-    const Node *node = contraction->model;
-    const int operand = contraction->sources[CONTRACT_A].column == OUTSIDE;
-    demand(node->arg_count == 2 && contraction->sources[1 - operand].column == OUTSIDE,
-           "both factors of a product depend on the state");
-    demand(node->axes == 1, "a step convolves its state");
-    demand(node->dtype == F32, "its products are not float32");
-    Product product = {node, node->args[1 - operand], operand, node->shape.rank, NULL, OUTSIDE};
-
-    const int view = same_step_column(builder, column, operand, NODE_VIEW);
-    if (view == OUTSIDE || builder->columns[view].model->padded)
-        return product;
-    product.view = builder->columns[view].model;
-    /* Half types are widened between the concat and the view. */
-    const int cast = same_step_column(builder, view, 0, NODE_MAP);
-    const bool widens = cast != OUTSIDE && builder->columns[cast].model->op == OP_CAST;
-    const int concat = same_step_column(builder, widens ? cast : view, 0, NODE_CONCAT);
-    if (concat == OUTSIDE)
-        return product;
-    const Node *joined = builder->columns[concat].model;
-    Affine along_k = {0};
-    along_k.step[product.k] = 1;
-    bool splits = product.view->shape.dim[product.k] == joined->shape.dim[joined->axis];
-    for (int row = 0; row < joined->shape.rank; row++)
-        splits &= row == joined->axis ? !memcmp(&product.view->view[row], &along_k, sizeof along_k)
-                                      : !product.view->view[row].step[product.k];
-    product.concat = splits ? concat : OUTSIDE;
-    return product;
-}
-
-static Node *hoisted_products(Builder *builder, int column) {
-    Graph *graph = builder->graph;
-    const Product product = product_of(builder, column);
-    if (product.concat == OUTSIDE)
-        return NULL;
-    const Column *concat = &builder->columns[product.concat];
-    Node *sum = NULL;
-    int64_t start = 0;
-    for (int part = 0; part < concat->model->arg_count; part++) {
-        const int64_t length = concat->model->args[part]->shape.dim[concat->model->axis];
-        if (concat->sources[part].column == OUTSIDE) {
-            Node *weights = ir_slice(graph, product.weights, product.k, start, length, 1);
-            Node *stack = ir_cast(graph, outside_stack(builder, product.concat, part), F32);
-            Node *operands[2];
-            operands[product.operand] =
-                stack_view(graph, stack, weights->shape, product.view->view);
-            operands[1 - product.operand] = stack_repeated(graph, weights, builder->request->steps);
-            sum = sum_of(graph, sum,
-                         ir_contract(graph, operands[0], operands[1], 1, product.node->tf32));
-        }
-        start += length;
-    }
-    return sum;
-}
-
 static Node *gate_term(Builder *builder, Gate gate) {
     int index = 0;
     while (index < builder->gates.count &&
@@ -265,55 +235,56 @@ static Node *gate_term(Builder *builder, Gate gate) {
     return ir_param(builder->graph, FIRST_GATE + index);
 }
 
-/* The part of a contraction's sum over `width` values of k from `start`. */
-static Node *block_term(Builder *builder, int column, const Product *product, const Access *access,
+/* The part of a contraction's sum that one gate holds, from k = `start`. Argument `moving` depends
+ * on the state. */
+static Node *block_term(Builder *builder, int column, int moving, const Access *access,
                         int64_t start) {
     Graph *graph = builder->graph;
-    const int j = builder->j;
-    const int64_t width = width_of(builder);
-    Access *operand = NEW(builder->arena, Access);
+    const Node *model = builder->columns[column].model;
+    Node *weights = model->args[1 - moving];
+    const int j = builder->j, k = model->shape.rank;
+    const int64_t width = width_of(builder), length = min_of(weights->shape.dim[k] - start, width);
+    Access *operand = new_access(builder, length);
     Affine weight[MAX_RANK] = {0};
-    for (int axis = 0; axis < product->k; axis++) {
+    for (int axis = 0; axis < k; axis++) {
         const Affine *row = &access->row[axis];
         bool along_batch = false;
         for (int b = 0; b < j; b++)
             along_batch |= row->step[b] != 0;
-        demand(!along_batch || !node_varies_along(product->weights, axis),
+        demand(!along_batch || !node_varies_along(weights, axis),
                "its weights differ across the batch");
-        demand(!row->step[j] || !node_varies_along(product->node->args[product->operand], axis),
+        demand(!row->step[j] || !node_varies_along(model->args[moving], axis),
                "a product mixes the rows of the batch");
         operand->row[axis] = *row;
         operand->row[axis].step[j] = 0;
         weight[axis] = (Affine){row->offset, {0, row->step[j]}};
     }
-    operand->row[product->k].offset = start;
-    operand->row[product->k].step[j] = width > 1;
-    weight[product->k] = (Affine){start, {1}};
+    operand->row[k].offset = start;
+    operand->row[k].step[j] = length > 1;
+    weight[k] = (Affine){start, {1}};
 
-    Gate gate = {argument_term(builder, column, product->operand, operand),
-                 ir_view(graph, product->weights, SHAPE(width, width), weight)};
-    if (product->node->tf32)
+    Node *term = argument_term(builder, column, moving, operand);
+    Node *block = ir_view(graph, weights, SHAPE(length, access->width), weight);
+    builder->useful_weights += (double)node_elements(block);
+    Gate gate = {zeroed_past(builder, term, length), padded_to(graph, block, SHAPE(width, width))};
+    if (model->tf32)
         gate = (Gate){ir_unary(graph, OP_ROUND_TF32, gate.operand),
                       ir_unary(graph, OP_ROUND_TF32, gate.weight)};
     return gate_term(builder, gate);
 }
 
 static Node *product_term(Builder *builder, int column, const Access *access) {
-    const Product product = product_of(builder, column);
-    const Column *concat = product.concat == OUTSIDE ? NULL : &builder->columns[product.concat];
+    const Column *contraction = &builder->columns[column];
+    const Node *model = contraction->model;
+    const int moving = contraction->sources[CONTRACT_A].column == OUTSIDE;
+    demand(model->arg_count == 2 && contraction->sources[1 - moving].column == OUTSIDE,
+           "both factors of a product depend on the state");
+    demand(model->axes == 1, "a step convolves its state");
+    demand(model->dtype == F32, "its products are not float32");
+    const int64_t length = model->args[moving]->shape.dim[model->shape.rank];
     Node *sum = NULL;
-    int64_t start = 0;
-    for (int part = 0; part < (concat ? concat->model->arg_count : 1); part++) {
-        const int64_t length = concat ? concat->model->args[part]->shape.dim[concat->model->axis]
-                                      : product.weights->shape.dim[product.k];
-        if (!concat || concat->sources[part].column != OUTSIDE) {
-            demand(length % width_of(builder) == 0, "its layers differ in width");
-            for (int64_t block = start; block < start + length; block += width_of(builder))
-                sum = sum_of(builder->graph, sum,
-                             block_term(builder, column, &product, access, block));
-        }
-        start += length;
-    }
+    for (int64_t start = 0; start < length; start += width_of(builder))
+        sum = sum_of(builder->graph, sum, block_term(builder, column, moving, access, start));
     return sum;
 }
 
@@ -322,7 +293,7 @@ static Node *concat_term(Builder *builder, int column, const Access *access) {
     Access *inner = arena_copy(builder->arena, access, sizeof *access);
     for (int part = 0; part < concat->arg_count; part++) {
         const int64_t extent = concat->args[part]->shape.dim[concat->axis];
-        if (lies_within(builder, &inner->row[concat->axis], extent))
+        if (lies_within(builder, inner, concat->axis, extent))
             return argument_term(builder, column, part, inner);
         inner->row[concat->axis].offset -= extent;
     }
@@ -376,10 +347,7 @@ static void hoist_addends(Builder *builder, int column) {
     const Node *model = builder->columns[column].model;
     const Source *sources = builder->columns[column].sources;
     ColumnFacts *facts = &builder->facts[column];
-    if (model->kind == NODE_CONTRACT) {
-        *facts = (ColumnFacts){.sums_products = true, .hoisted = hoisted_products(builder, column)};
-        return;
-    }
+    facts->sums_products = model->kind == NODE_CONTRACT;
     const bool adds = model->kind == NODE_MAP && model->op == OP_ADD;
     if (!adds && model->kind != NODE_VIEW && model->kind != NODE_RESHAPE)
         return;
@@ -404,14 +372,14 @@ static void hoist_addends(Builder *builder, int column) {
 /* If `access` only reorders the axes of `node`, the index of the frame for each of its elements. */
 static bool invert_access(const Builder *builder, const Node *node, const Access *access,
                           Access *inverse) {
+    const Shape frame = frame_of(builder, access);
     *inverse = (Access){0};
     int64_t covered = 1;
     for (int row = 0; row < node->shape.rank; row++) {
         for (int axis = 0; axis < builder->frame.rank; axis++) {
             if (!access->row[row].step[axis])
                 continue;
-            if (access->row[row].step[axis] != 1 ||
-                builder->frame.dim[axis] != node->shape.dim[row])
+            if (access->row[row].step[axis] != 1 || frame.dim[axis] != node->shape.dim[row])
                 return false;
             for (int other = 0; other < row; other++)
                 if (access->row[other].step[axis])
@@ -420,7 +388,7 @@ static bool invert_access(const Builder *builder, const Node *node, const Access
             covered *= node->shape.dim[row];
         }
     }
-    return covered == node_elements(node) && covered == shape_elements(&builder->frame);
+    return covered == node_elements(node) && covered == shape_elements(&frame);
 }
 
 /* Makes a state of a wanted column that is none, if it has a state's shape and there is room. */
@@ -456,8 +424,9 @@ static Node *initial_state(Builder *builder, int index) {
         initial =
             ir_slice(graph, ir_result(graph, previous, index), 0, previous->shape.dim[0] - 1, 1, 1);
     else
-        initial = ir_view(graph, as_float(builder, initial), builder->frame, state->access->row);
-    return ir_reshape(graph, initial, shape);
+        initial = ir_view(graph, as_float(builder, initial), frame_of(builder, state->access),
+                          state->access->row);
+    return fitted(builder, initial, shape);
 }
 
 /* `expression` with each param's final number. `done` is by id. */
@@ -503,7 +472,7 @@ static Node *assemble_loop(Builder *builder) {
 /* Sets the frame from the last column, and returns the access to that. */
 static Access *choose_frame(Builder *builder, const Node *state) {
     const int width_axis = builder->request->width_axis;
-    Access *access = NEW(builder->arena, Access);
+    Access *access = new_access(builder, state->shape.rank ? state->shape.dim[width_axis] : 1);
     for (int axis = 0; axis < state->shape.rank; axis++) {
         if (axis == width_axis || state->shape.dim[axis] == 1)
             continue;
@@ -511,8 +480,8 @@ static Access *choose_frame(Builder *builder, const Node *state) {
         shape_append(&builder->frame, state->shape.dim[axis]);
     }
     builder->j = builder->frame.rank;
-    shape_append(&builder->frame, state->shape.rank ? state->shape.dim[width_axis] : 1);
-    access->row[width_axis].step[builder->j] = width_of(builder) > 1;
+    shape_append(&builder->frame, builder->request->width);
+    access->row[width_axis].step[builder->j] = access->width > 1;
     return access;
 }
 
@@ -530,7 +499,8 @@ RolledLoop roll_steps(Graph *graph, Arena *arena, const LoopRequest *request) {
             keep_column(builder, column);
     define_new_states(builder);
 
-    RolledLoop rolled = {assemble_loop(builder), NEW_ARRAY(arena, Node *, count)};
+    RolledLoop rolled = {assemble_loop(builder), NEW_ARRAY(arena, Node *, count),
+                         builder->useful_weights};
     for (int index = 0; index < builder->states.count; index++) {
         const State *state = &builder->states.items[index];
         const Node *model = builder->columns[state->column].model;

@@ -43,3 +43,8 @@ void pass_run(Pass *pass, Node *(*visit)(void *context, Node *node), void *conte
     for (int i = 0; i < graph->updates.count; i++)
         graph->updates.items[i].node = pass->version[graph->updates.items[i].node->id];
 }
+
+Node *pass_shared_operand(const Pass *pass, const Node *contraction) {
+    Node *a = contraction->args[CONTRACT_A], *b = contraction->args[CONTRACT_B];
+    return pass->uses[a->id] > pass->uses[b->id] ? a : b;
+}

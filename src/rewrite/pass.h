@@ -23,9 +23,14 @@ void pass_run(Pass *pass, Node *(*visit)(void *context, Node *node), void *conte
 /* `node` over the new versions of its arguments. */
 Node *pass_rebuilt(const Pass *pass, Node *node);
 
-/* The rewrites, each in the file of its name. */
+/* The operand of a contraction that has more uses: in a loop, the weights. */
+Node *pass_shared_operand(const Pass *pass, const Node *contraction);
+
+/* The rewrites, each in the file of its first word. */
+void split_contractions(Graph *graph);
 void reroll_loops(Graph *graph, int64_t weight_bytes);
-void batch_steps(Graph *graph);
+void batch_concats(Graph *graph);
+void batch_contractions(Graph *graph);
 void simplify_maps(Graph *graph);
 void average_before_contracting(Graph *graph);
 

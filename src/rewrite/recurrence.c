@@ -53,10 +53,8 @@ static void link_similar_nodes(Search *search) {
         uint64_t hash = hash_operation(HASH_SEED, node);
         for (int i = 0; i < node->arg_count; i++)
             hash = hash_operation(hash, node->args[i]);
-        if (contraction) {
-            const int a = contraction->args[CONTRACT_A]->id, b = contraction->args[CONTRACT_B]->id;
-            hash = hash_bytes(hash, pass->uses[a] > pass->uses[b] ? &a : &b, sizeof a);
-        }
+        if (contraction)
+            hash = hash_bytes(hash, &pass_shared_operand(pass, contraction)->id, sizeof(int));
         uint64_t slot = (hash ^ hash >> 32) & mask;
         while (table[slot].node && table[slot].hash != hash)
             slot = (slot + 1) & mask;

@@ -15,7 +15,10 @@ enum {
     /* Steps of one column that may stay outside the loop, such as the last step's gates. */
     MOST_RECOMPUTED = 2,
     /* A step with this many multiplications runs best as contractions of its own. */
-    LARGEST_STEP = 1 << 28,
+    LARGE_STEP = 1 << 28,
+    /* Padding may multiply a step's work by this much, or by more while the step stays small. */
+    MOST_PADDING = 3,
+    SMALL_STEP = 1 << 19,
     /* With no product and no use for its history, a shorter loop is best fused into one map. */
     LONG_LOOP = 16,
 };
@@ -98,27 +101,6 @@ static void build_whole(void *context) {
     reroll->whole = roll_steps(reroll->pass->graph, reroll->pass->arena, &reroll->request);
 }
 
-/* Tries each axis of the state as the width, from the last. Returns NULL, or why none fits. */
-static const char *fit_cell(Reroll *reroll) {
-    const Recurrence *recurrence = reroll->recurrence;
-    const Shape *shape = &recurrence->columns[recurrence->column_count - 1].model->shape;
-    const int last = (int)max_of(shape->rank - 1, 0);
-    const char *reason = NULL;
-    /* An axis of extent 1 would fit any short product as scalar gates, so it comes last. */
-    for (int turn = 0; turn <= last + 1; turn++) {
-        reroll->request.width_axis = turn <= last ? last - turn : last;
-        if ((turn <= last) != (shape->dim[reroll->request.width_axis] > 1))
-            continue;
-        const balun_status status = attempt(build_whole, reroll);
-        if (status == BALUN_OK)
-            return NULL;
-        if (status != BALUN_UNSUPPORTED)
-            fail(status, "%s", balun_error_message());
-        reason = reason ? reason : formatted(reroll->pass->arena, "%s", balun_error_message());
-    }
-    return reason;
-}
-
 /* Whether the loop would need, through its arguments, a node that it replaces. */
 static bool feeds_itself(const Reroll *reroll) {
     const Graph *graph = reroll->pass->graph;
@@ -148,16 +130,21 @@ static int64_t longest_stretch(const Reroll *reroll) {
 }
 
 static const char *objection(Reroll *reroll) {
-    const char *misfit = fit_cell(reroll);
-    if (misfit)
-        return misfit;
+    const balun_status status = attempt(build_whole, reroll);
+    if (status == BALUN_UNSUPPORTED)
+        return formatted(reroll->pass->arena, "%s", balun_error_message());
+    if (status != BALUN_OK)
+        fail(status, "%s", balun_error_message());
     const Node *loop = reroll->whole.loop;
     const double width = (double)loop->shape.dim[2];
-    if ((double)loop->shape.dim[1] * width * width * loop->cell->gates >= LARGEST_STEP)
+    const double weights = width * width * loop->cell->gates, batch = (double)loop->shape.dim[1];
+    if (batch * weights >= LARGE_STEP)
         return "each step is large enough to run alone";
     const double limit = (double)reroll->pass->limit;
-    if (limit > 0 && width * width * loop->cell->gates * dtype_size(F32) > limit)
+    if (limit > 0 && weights * dtype_size(F32) > limit)
         return "its weights do not fit on chip";
+    if (batch * weights > SMALL_STEP && weights > MOST_PADDING * reroll->whole.useful_weights)
+        return "its layers differ too much in width";
     if (longest_stretch(reroll) < FEWEST_STEPS)
         return "its history would take too much memory";
     if (feeds_itself(reroll))
@@ -170,17 +157,52 @@ static const char *objection(Reroll *reroll) {
     return NULL;
 }
 
+/* The least length above `width` that a step's products sum over, or 0. */
+static int64_t next_width(const Recurrence *recurrence, int64_t width) {
+    int64_t next = 0;
+    for (int column = 0; column < recurrence->column_count; column++) {
+        const Node *model = recurrence->columns[column].model;
+        if (model->kind != NODE_CONTRACT || model->axes != 1)
+            continue;
+        const int64_t length = model->args[CONTRACT_A]->shape.dim[model->shape.rank];
+        if (length > width)
+            next = next ? min_of(next, length) : length;
+    }
+    return next;
+}
+
+/* Tries each axis of the state as the width, from the last, as it is and then padded. Returns NULL,
+ * or why the first does not do. */
+static const char *choose_loop(Reroll *reroll) {
+    const Recurrence *recurrence = reroll->recurrence;
+    const Shape *shape = &recurrence->columns[recurrence->column_count - 1].model->shape;
+    const char *first_reason = NULL;
+    LoopRequest *request = &reroll->request;
+    /* An axis of extent 1 would fit any short product as scalar gates, so those come last. */
+    for (int unit = 0; unit < 2; unit++) {
+        for (int axis = (int)max_of(shape->rank - 1, 0); axis >= 0; axis--) {
+            request->width_axis = axis;
+            request->width = shape->rank ? shape->dim[axis] : 1;
+            if ((request->width == 1) != unit)
+                continue;
+            for (; request->width; request->width = next_width(recurrence, request->width)) {
+                const char *reason = objection(reroll);
+                if (!reason)
+                    return NULL;
+                first_reason = first_reason ? first_reason : reason;
+            }
+        }
+    }
+    return first_reason;
+}
+
 static void slice_results(Reroll *reroll, const RolledLoop *rolled) {
     Graph *graph = reroll->pass->graph;
     for (int step = 0; step < reroll->request.steps; step++) {
         for (int column = 0; column < reroll->recurrence->column_count; column++) {
             const Node *node = reroll->recurrence->nodes[reroll->request.first + step][column];
-            if (!node || !rolled->stacks[column])
-                continue;
-            Affine index[MAX_RANK] = {{.offset = step}};
-            for (int axis = 0; axis < node->shape.rank; axis++)
-                index[axis + 1].step[axis] = 1;
-            reroll->slices[node->id] = ir_view(graph, rolled->stacks[column], node->shape, index);
+            if (node && rolled->stacks[column])
+                reroll->slices[node->id] = stack_step(graph, rolled->stacks[column], step);
         }
     }
 }
@@ -221,7 +243,7 @@ static bool take(Pass *pass, const Recurrence *recurrence, bool first) {
     if (!reroll.has_product && !reroll.keeps_history &&
         (recurrence->steps < LONG_LOOP || !reads_a_sequence(recurrence)))
         return false;
-    const char *reason = objection(&reroll);
+    const char *reason = choose_loop(&reroll);
     if (!reason)
         replace_steps(&reroll);
     else if (first)

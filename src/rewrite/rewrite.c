@@ -6,8 +6,10 @@
 void rewrite_graph(Graph *graph, int64_t loop_weight_bytes) {
     graph_verify(graph);
     /* Loops come first: folding a constant initial state would make their first steps differ. */
+    split_contractions(graph);
     reroll_loops(graph, loop_weight_bytes);
-    batch_steps(graph);
+    batch_concats(graph);
+    batch_contractions(graph);
     average_before_contracting(graph);
     simplify_maps(graph);
     graph_verify(graph);

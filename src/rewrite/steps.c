@@ -43,6 +43,16 @@ Node *stack_nodes(Graph *graph, Node *const *nodes, int count) {
     return ir_concat(graph, parts, count, 0);
 }
 
+Node *stack_step(Graph *graph, Node *stack, int64_t step) {
+    Shape shape = {0};
+    Affine index[MAX_RANK] = {{.offset = step}};
+    for (int axis = 1; axis < stack->shape.rank; axis++) {
+        index[axis].step[shape.rank] = 1;
+        shape_append(&shape, stack->shape.dim[axis]);
+    }
+    return ir_view(graph, stack, shape, index);
+}
+
 Affine stacked_index(const Affine *index, int64_t drift) {
     Affine stacked = {index->offset, {drift}};
     for (int axis = 1; axis < MAX_RANK; axis++)

@@ -245,7 +245,8 @@ static void test_irregular_inputs(void) {
         vanilla_step(&layer, random_input(c, F32, SHAPE(2, 3)));
     add_output(c, layer.h);
     check_rewrite(c);
-    EXPECT(only_loop(c)->shape.dim[0] == 13 && count_nodes(c, NODE_CONTRACT) == 1);
+    /* The inputs' products: three runs, and steps 4, 5 and 9 alone. */
+    EXPECT(only_loop(c)->shape.dim[0] == 13 && count_nodes(c, NODE_CONTRACT) == 6);
 }
 
 static void test_input_depends_on_an_early_state(void) {
@@ -263,18 +264,18 @@ static void test_input_depends_on_an_early_state(void) {
 }
 
 static void test_misfits_keep_their_steps(void) {
-    static const char *const reasons[] = {"reduces", "differ in width", "too many states", "pads"};
+    static const char *const reasons[] = {"reduces", "both factors", "too many states", "pads"};
     for (int kind = 0; kind < COUNT_OF(reasons); kind++) {
         Case *c = case_start("misfit %d", kind);
         Graph *g = c->graph;
         Node *h = random_input(c, F32, SHAPE(3, 12)), *ys[6], *readout = weights(c, 4, 12);
-        Node *square = weights(c, 12, 12), *down = weights(c, 5, 12), *up = weights(c, 12, 5);
+        Node *square = weights(c, 12, 12);
         for (int t = 0; t < 6; t++) {
             Node *z = build_linear(g, h, square, NULL);
             if (kind == 0)
                 z = build_along(g, OP_SUB, z, build_reduce(g, REDUCE_MAX, z, AXES(1)), 0);
             else if (kind == 1)
-                z = build_linear(g, build_linear(g, z, down, NULL), up, NULL);
+                z = build_matmul(g, build_linear(g, z, h, NULL), h, false);
             else if (kind == 2)
                 for (int row = 0; row < 3; row++)
                     z = ir_binary(
@@ -291,6 +292,27 @@ static void test_misfits_keep_their_steps(void) {
         check_rewrite(c);
         EXPECT(count_nodes(c, NODE_LOOP) == 0 && has_note(c, reasons[kind]));
         EXPECT(count_nodes(c, NODE_CONTRACT) == (kind == 1 ? 3 : 1) * 6 + 1);
+    }
+}
+
+/* The padding's columns hold log(0), which must reach no product. */
+static void test_layers_of_unequal_width(void) {
+    static const int64_t sizes[][2] = {{12, 5}, {5, 12}, {2, 40}, {1, 9}, {9, 1}, {4, 8}};
+    for (int i = 0; i < COUNT_OF(sizes); i++) {
+        const int64_t outer = sizes[i][0], inner = sizes[i][1];
+        Case *c = case_start("widths %d and %d", (int)outer, (int)inner);
+        Graph *g = c->graph;
+        Node *x = random_input(c, F32, SHAPE(5, 3, inner)), *hs[5];
+        Node *h = random_input(c, F32, SHAPE(3, outer));
+        Node *in = weights(c, inner, outer), *out = weights(c, outer, inner);
+        for (int t = 0; t < 5; t++) {
+            Node *z = ir_binary(g, OP_ADD, build_linear(g, h, in, NULL), build_select(g, x, 0, t));
+            z = ir_unary(g, OP_LOG, ir_unary(g, OP_ABS, z));
+            hs[t] = h = ir_unary(g, OP_TANH, build_linear(g, z, out, NULL));
+        }
+        add_output(c, build_stack(g, hs, 5, 0));
+        check_rewrite(c);
+        EXPECT(only_loop(c)->shape.dim[0] == 5 && count_nodes(c, NODE_CONTRACT) == 0);
     }
 }
 
@@ -378,8 +400,8 @@ int main(int argc, char **argv) {
         argc, argv, TEST(test_cells), TEST(test_layers_and_directions),
         TEST(test_non_finite_input_stays_in_its_row), TEST(test_one_step_differs),
         TEST(test_irregular_inputs), TEST(test_input_depends_on_an_early_state),
-        TEST(test_misfits_keep_their_steps), TEST(test_masks_and_inner_values),
-        TEST(test_state_in_columns_and_tf32), TEST(test_long_history_runs_in_stretches),
-        TEST(test_plain_iteration_stays_a_map), TEST(test_independent_steps_are_batched),
-        TEST(test_branches_with_their_own_weights_stay));
+        TEST(test_misfits_keep_their_steps), TEST(test_layers_of_unequal_width),
+        TEST(test_masks_and_inner_values), TEST(test_state_in_columns_and_tf32),
+        TEST(test_long_history_runs_in_stretches), TEST(test_plain_iteration_stays_a_map),
+        TEST(test_independent_steps_are_batched), TEST(test_branches_with_their_own_weights_stay));
 }
