@@ -46,7 +46,7 @@ class Verdict:
     status: str = "passed"  # In KernelIndex's vocabulary.
     reason: str = ""
     passes_kernelbench: bool = True  # allclose(atol=t, rtol=t), on the outputs alone.
-    error: float = 0.0  # The largest difference from eager.
+    error: float = 0.0  # The outputs' largest difference from eager's.
     float64_error: float | None = None
     eager_float64_error: float | None = None
 
@@ -129,8 +129,9 @@ class Reference:
                     return Verdict(status, f"{name} has {aspect} {found}, not {wanted}", False)
             if isinstance(want, Tensor):
                 error, close, plain = closeness(got, want)
-                verdict.error = max(verdict.error, error)
-                verdict.passes_kernelbench &= plain or not is_output
+                if is_output:
+                    verdict.error = max(verdict.error, error)
+                    verdict.passes_kernelbench &= plain
                 if not close or always_float64:
                     doubt = self.second_opinion(name, got, verdict, decisive=not close)
                     if doubt and not close and verdict.right:
