@@ -3,7 +3,18 @@ file(GLOB test_sources CONFIGURE_DEPENDS c/test_*.c)
 file(GLOB support_sources CONFIGURE_DEPENDS c/*.c)
 list(REMOVE_ITEM support_sources ${test_sources})
 
-add_library(balun_test_support STATIC ${support_sources})
+# The executables carry kernels/ as text, so that they can be copied to a machine with a GPU.
+file(GLOB kernels CONFIGURE_DEPENDS kernels/*)
+string(REPLACE ";" "," kernel_list "${kernels}")
+add_custom_command(
+  OUTPUT kernels.c
+  COMMAND ${CMAKE_COMMAND} -DROOT=${CMAKE_CURRENT_SOURCE_DIR}/kernels -DFILES=${kernel_list}
+          -DOUTPUT=kernels.c -P ${PROJECT_SOURCE_DIR}/cmake/embed.cmake
+  DEPENDS ${kernels}
+  VERBATIM)
+set_property(SOURCE kernels.c PROPERTY COMPILE_DEFINITIONS embedded_files=test_kernel_files)
+
+add_library(balun_test_support STATIC ${support_sources} kernels.c)
 target_include_directories(balun_test_support PUBLIC c)
 target_link_libraries(balun_test_support PUBLIC balun_core)
 

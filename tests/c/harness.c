@@ -36,8 +36,12 @@ _Noreturn void skip_test(const char *reason) {
     fail(BALUN_UNSUPPORTED, "%s", reason);
 }
 
-static void run_test(void *test) {
-    ((const Test *)test)->body();
+static void run_test(void *context) {
+    const Test *test = context;
+    if (test->body)
+        test->body();
+    else
+        test->with((void *)test->row);
 }
 
 static void print_current_case(void *unused) {

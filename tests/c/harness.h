@@ -21,6 +21,8 @@
 typedef struct Test {
     const char *name;
     void (*body)(void);
+    void (*with)(void *row); /* In place of a body, for a test that is one row of a table. */
+    const void *row;
 } Test;
 
 #define TEST(function)                                                                             \
