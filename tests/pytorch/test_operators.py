@@ -1,7 +1,7 @@
 """Lowerings against eager PyTorch, with nothing allowed to fall back.
 
 The reference interpreter runs them, so no kernel is compiled. BALUN_TEST_KERNELS=1 runs the same
-programs through the back ends instead, which takes a few minutes.
+programs through the back ends instead, which takes a minute or two.
 """
 
 import os
@@ -132,12 +132,11 @@ def test_integers_and_bools(check):
                 p.amin(),
             ),
             *(p.any(), p.all(0), a.any(1, keepdim=True), a.byte().all(), p.cumsum(0), a.prod(1)),
-            *(a.char(), a.half(), (a / 3).long(), a.bool(), a.t() @ a, a.argmax(0)),
+            *(a.char(), a.half(), (a / 3).long(), a.bool(), a.argmax(0)),
+            *([a.t() @ a] if a.is_cpu else []),  # Eager has none on CUDA.
         ]
 
     a, b = torch.randint(-9, 9, (4, 4), dtype=torch.int32), torch.tensor([-3, -1, 2, 5])
-    if KERNELS and torch.cuda.is_available():
-        pytest.skip("eager has no integer matrix product on CUDA")
     check(f, a, b, a > 0, b > 0)
 
 
