@@ -67,7 +67,9 @@ def input_roles(examples: list[Any]) -> str:
     written = [info.mutates_data for info in metadata.input_info]
     if len(written) != len(examples):  # aot_autograd has merged inputs that share memory.
         written = [any(written)] * len(examples)
-    return "".join("rw"[w] if has_memory(x) else "-" for w, x in zip(written, examples, strict=True))
+    return "".join(
+        "rw"[w] if has_memory(x) else "-" for w, x in zip(written, examples, strict=True)
+    )
 
 
 def has_memory(value: Any) -> bool:

@@ -55,6 +55,11 @@ class Partition:
         self.prober = Prober()
         for node in graph.nodes:
             self.assign(node)
+        # Emptying the list of arguments lets a backward graph free each saved tensor after use.
+        arguments = self.outer.placeholder("arguments")
+        for index, node in enumerate(graph.find_nodes(op="placeholder")):
+            self.placed[node] = self.outer.call_function(operator.getitem, (arguments, index))
+        self.outer.call_method("clear", (arguments,))
         for step in self.steps:
             self.place(step)
 
@@ -137,7 +142,7 @@ def compile_graph(options: Options, module: fx.GraphModule, _: Any) -> Callable[
     def run(arguments: list[Any]) -> Any:
         if active:
             note_fallbacks(run, fallbacks)
-        return forward(*arguments)
+        return forward(arguments)
 
     run._boxed_call = True  # type: ignore[attr-defined]
     return run
