@@ -9,13 +9,14 @@
 
 #include <stdlib.h>
 
-enum { MOST_VALUES = 256, MOST_ELEMENTS = 3000, MODULUS = 11 };
+enum { MOST_VALUES = 256, MODULUS = 11 };
 
 typedef struct Generator {
     Case *c;
     Graph *graph;
     Node *values[MOST_VALUES];
     int count;
+    int64_t most_elements;
 } Generator;
 
 static int below(Generator *g, int64_t limit) {
@@ -32,7 +33,8 @@ static DType any_dtype(Generator *g) {
 
 static int64_t any_extent(Generator *g) {
     static const int64_t extents[] = {1, 1, 2, 2, 3, 4, 5, 6, 7, 8, 12, 16, 17, 24, 33, 64};
-    return extents[below(g, COUNT_OF(extents))];
+    const int64_t extent = extents[below(g, COUNT_OF(extents))];
+    return g->most_elements > 10000 && one_in(g, 2) ? extent * (2 + below(g, 15)) : extent;
 }
 
 static Shape any_shape(Generator *g, int64_t most_elements) {
@@ -217,21 +219,26 @@ static Node *any_contraction(Generator *g, Node *x) {
     x = kept_small(g, accumulated(g, x));
     const int rank = x->shape.rank;
     const bool tf32 = x->dtype == F32 && one_in(g, 4);
+    const bool small = node_elements(x) <= 20000; /* The interpreter is slow. */
     Node *result;
-    if (rank == 4 && dtype_is_float(x->dtype)) {
+    if (small && rank == 4 && dtype_is_float(x->dtype)) {
         const int64_t taps = one_in(g, 3) ? 1 : 3, stride = 1 + one_in(g, 3);
         Node *filter = operand(g, x->dtype, SHAPE(any_extent(g), x->shape.dim[1], taps, taps));
         const WindowOptions options = {{stride, stride}, {taps / 2, taps / 2}, .tf32 = tf32};
         result = build_convolution(graph, x, kept_small(g, filter), options);
-    } else if (rank >= 2 && !one_in(g, 3)) {
+    } else if (small && rank >= 2 && !one_in(g, 3)) {
         Node *other = operand(g, x->dtype, SHAPE(x->shape.dim[rank - 1], any_extent(g)));
         result = build_matmul(graph, x, kept_small(g, other), tf32);
     } else {
-        Shape shape = any_shape(g, 20 * (int64_t)MOST_ELEMENTS);
+        Shape shape = any_shape(g, 2 * g->most_elements);
         shape_append(&shape, any_extent(g));
         Node *other = any_view(g, kept_small(g, ir_cast(graph, any_value(g), x->dtype)), shape);
         result = ir_contract(graph, any_view(g, x, shape), other, 1 + below(g, shape.rank), tf32);
     }
+    /* Back ends build these nodes too, and must not take them from a kernel that runs later. */
+    if (result->kind == NODE_CONTRACT && node_elements(result->args[0]) < g->most_elements &&
+        one_in(g, 3))
+        g->values[g->count++] = ir_binary(graph, OP_MUL, result->args[0], result->args[1]);
     /* A sum straight after, which may move ahead. */
     if (result->shape.rank > 1 && one_in(g, 4))
         result = build_reduce(graph, REDUCE_SUM, result, AXES(below(g, result->shape.rank)));
@@ -294,7 +301,7 @@ static Node *any_node(Generator *g) {
     Node *x = any_value(g);
     const int choice = below(g, 20);
     if (choice < 2)
-        return any_view(g, x, any_shape(g, MOST_ELEMENTS));
+        return any_view(g, x, any_shape(g, g->most_elements));
     if (choice < 4)
         return any_reshape(g, x);
     if (choice < 11 || x->shape.rank == 0)
@@ -315,9 +322,10 @@ static Node *any_node(Generator *g) {
 static Case *random_case(int seed, bool with_loop) {
     Case *c = case_start("seed %d%s", seed, with_loop ? " with a loop" : "");
     Generator *g = &(Generator){.c = c, .graph = c->graph};
+    g->most_elements = one_in(g, 4) ? 60000 : 3000;
     for (int left = 1 + below(g, 2); left > 0; left--) {
         const DType dtype = any_dtype(g);
-        Node *input = new_input(g, dtype, any_shape(g, MOST_ELEMENTS));
+        Node *input = new_input(g, dtype, any_shape(g, g->most_elements));
         g->values[g->count++] = input;
     }
     if (with_loop) {
@@ -326,12 +334,15 @@ static Case *random_case(int seed, bool with_loop) {
     }
     for (int left = with_loop ? below(g, 3) : 2 + below(g, 12); left > 0; left--) {
         Node *node = any_node(g);
-        if (node_elements(node) <= 4 * (int64_t)MOST_ELEMENTS)
+        if (node_elements(node) <= 4 * g->most_elements)
             g->values[g->count++] = node;
     }
-    for (int left = 1 + below(g, 3); left > 0; left--) {
-        Node *node = left == 1 ? g->values[g->count - 1] : any_value(g);
-        add_strided_output(c, node, any_layout(g, node->dtype, node->shape));
+    /* Every value that nothing else needs is an output, and so are a few more. */
+    for (int i = g->count - 1; i >= 0; i--) {
+        Node *node = g->values[i];
+        const bool live = graph_live_nodes(c->graph, c->arena)[node->id];
+        if (one_in(g, 12) || (!live && node->kind != NODE_INPUT) || !c->graph->outputs.count)
+            add_strided_output(c, node, any_layout(g, node->dtype, node->shape));
     }
     for (int i = 0, inputs = c->graph->inputs.count; i < inputs; i++) {
         Node *input = c->graph->inputs.items[i].node;
