@@ -49,10 +49,10 @@ static Node **find_slot(const Graph *graph, const Node *node) {
 }
 
 Node *ir_intern(Graph *graph, const Node *prototype) {
-    if (2 * graph->nodes.count >= graph->table_size) {
+    if (2 * (graph->nodes.count - graph->first_shared) >= graph->table_size) {
         graph->table_size = graph->table_size ? 4 * graph->table_size : 256;
         graph->table = NEW_ARRAY(graph->arena, Node *, graph->table_size);
-        for (int id = 0; id < graph->nodes.count; id++)
+        for (int id = graph->first_shared; id < graph->nodes.count; id++)
             *find_slot(graph, graph->nodes.items[id]) = graph->nodes.items[id];
     }
     Node **slot = find_slot(graph, prototype);
@@ -67,6 +67,11 @@ Node *ir_intern(Graph *graph, const Node *prototype) {
         node->cell = arena_copy(graph->arena, prototype->cell, sizeof(Cell));
     PUSH(graph->arena, graph->nodes, node);
     return *slot = node;
+}
+
+void graph_stop_sharing(Graph *graph) {
+    graph->first_shared = graph->nodes.count;
+    graph->table_size = 0;
 }
 
 /* Interns a computed node; one with no elements needs no computing. */

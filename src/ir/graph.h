@@ -106,6 +106,7 @@ typedef struct Graph {
     LIST(const char *) notes; /* Rewrites made, and rewrites and fusions declined with reasons. */
     Node **table;
     int table_size;
+    int first_shared; /* The table leaves out nodes with lower ids. */
 } Graph;
 
 Node *ir_input(Graph *graph, DType dtype, Shape shape, Layout layout);
@@ -138,6 +139,9 @@ Node *ir_with_args(Graph *graph, const Node *node, Node *const *args);
 
 /* The one node equal to `prototype`, without simplification. For the constructors. */
 Node *ir_intern(Graph *graph, const Node *prototype);
+
+/* Nodes made from now on are new, even if equal to an older one. */
+void graph_stop_sharing(Graph *graph);
 
 /* By id, whether an output or update depends on each node. */
 bool *graph_live_nodes(const Graph *graph, Arena *arena);

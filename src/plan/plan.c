@@ -354,6 +354,10 @@ Plan *plan_graph(Graph *graph) {
                        .last_reader = NEW_ARRAY(arena, int, graph->inputs.count)};
     planner.fusion = fuse_graph(graph, planner.live);
 
+    /* A kernel's own views and products of its operands must not turn out to be planned nodes,
+     * which it would load from places that a later kernel fills. */
+    graph_stop_sharing(graph);
+
     form_groups(&planner);
     place_nodes(&planner);
     for (int i = 0; i < graph->outputs.count; i++)

@@ -6,6 +6,7 @@
 
 #include "base/integers.h"
 #include "cpu/cpu.h"
+#include "gpu.h"
 
 #include <stdlib.h>
 
@@ -374,17 +375,32 @@ static void test_rewrites_keep_the_answer(void) {
     EXPECT(rolled >= count / 4);
 }
 
-static void test_cpu_agrees_with_the_interpreter(void) {
-    const Device cpu = {.backend = cpu_backend};
-    const int first = setting("FIRST_SEED", 0), count = setting("SEEDS", 24);
+static void check_seeds(const Device *device, int usual_first, int usual_count) {
+    const int first = setting("FIRST_SEED", usual_first), count = setting("SEEDS", usual_count);
     for (int seed = first; seed < first + count; seed++) {
         Case *c = random_case(seed, seed % 8 == 7);
         check_rewrite(c);
-        check_on_device(c, &cpu, NULL);
+        check_on_device(c, device, NULL);
     }
 }
 
+static void test_on_the_cpu(void) {
+    check_seeds(&(Device){.backend = cpu_backend}, 24, 16);
+}
+
+static void test_on_cuda(void) {
+    check_seeds(use_gpu(HOPPER, ""), 0, 6);
+}
+
+static void test_product_that_is_also_an_output(void) {
+    Case *c = case_start("dot and product");
+    Node *a = random_input(c, F32, SHAPE(40)), *b = random_input(c, F32, SHAPE(40));
+    add_output(c, ir_contract(c->graph, a, b, 1, false));
+    add_output(c, ir_binary(c->graph, OP_MUL, a, b));
+    check_on_device(c, &(Device){.backend = cpu_backend}, NULL);
+}
+
 int main(int argc, char **argv) {
-    return RUN_TESTS(argc, argv, TEST(test_rewrites_keep_the_answer),
-                     TEST(test_cpu_agrees_with_the_interpreter));
+    return RUN_TESTS(argc, argv, TEST(test_rewrites_keep_the_answer), TEST(test_on_the_cpu),
+                     TEST(test_on_cuda), TEST(test_product_that_is_also_an_output));
 }
