@@ -88,7 +88,7 @@ static Value lower_batch_norm(const Call *call) {
                         saved(call, factors.inverse_deviation)};
     if (!training && call->options->device != BALUN_CUDA)
         results[1] = results[2] = ir_full(g, x->dtype, SHAPE(0), 0);
-    if (!returns_running)
+    if (!returns_running || !tracks)
         return tensors_value(g, results, 3);
 
     if (training && node_elements(x)) {

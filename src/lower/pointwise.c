@@ -107,6 +107,8 @@ static Node *rounded_quotient(const Call *call, Node *const *x) {
         return floored_quotient(call, x);
     DEMAND(!strcmp(mode, "trunc"), "the rounding mode must be \"floor\" or \"trunc\"");
     Node *quotient = divide(call->graph, x[0], x[1]);
+    if (call->arg[1].tensor) /* Eager rounds to a half type first, which can cross an integer. */
+        quotient = ir_cast(call->graph, quotient, result_dtype(call->arg, 2));
     return dtype_is_float(quotient->dtype) ? ir_unary(call->graph, OP_TRUNC, quotient) : quotient;
 }
 

@@ -102,6 +102,11 @@ def test_arithmetic_with_numbers(check):
     check(f, torch.randn(3, 5), torch.randn(5), torch.randn(3, 1))
 
 
+def test_truncating_division_of_half_types_rounds_first(check):
+    a, b = torch.tensor([1.0, 5.0]).bfloat16(), torch.tensor([1 / 3, 1.0]).bfloat16()
+    check(lambda a, b: [a.div(b, rounding_mode="trunc")], a, b)
+
+
 def test_integers_and_bools(check):
     def f(a, b, p, q):
         return [
