@@ -1,0 +1,92 @@
+#include "cuda_programs.h"
+
+#include "cuda/schedule.h"
+#include "lower/lower.h"
+#include "rewrite/rewrite.h"
+
+static void add_rnn_steps(Text *text) {
+    enum { STEPS = 256 };
+    for (int step = 0; step < STEPS; step++)
+        text_add(text, "h%d = tanh(addmm(b, cat([select(x, 0, %d), h%d], 1), t(w)))\n", step + 1,
+                 step, step);
+    text_add(text, "output stack([");
+    for (int step = 1; step <= STEPS; step++)
+        text_add(text, "addmm(c, h%d, t(v))%s", step, step < STEPS ? ", " : "])\n");
+}
+
+#define ON_BOTH(variant) variant, variant
+
+#define CONVOLUTION                                                                                \
+    "input x: f32[64, 64, 256, 256]\ninput w: f32[128, 64, 3, 3]\ninput b: f32[128]\n"             \
+    "output mish(mish(convolution(x, w, b)))\n"
+
+#define MATMUL "input a: f32[4096, 4096]\ninput b: f32[4096, 4096]\noutput mm(a, b)\n"
+
+const CudaProgram cuda_programs[] = {
+    {"conv2d_mish_mish", "TF32 on mma.sync", "convolve, TF32 on wgmma", CONVOLUTION, true},
+    {"conv2d_mish_mish_in_float32", ON_BOTH("bf16x6 on mma.sync"), CONVOLUTION},
+    {"densenet121_transition", ON_BOTH("reduce, gathering"),
+     "input x: f32[128, 32, 256, 256]\ninput w: f32[64, 32, 1, 1]\n"
+     "input scale: f32[32]\ninput shift: f32[32]\ninput mean: f32[32]\ninput variance: f32[32]\n"
+     "norm = _native_batch_norm_legit_functional(x, scale, shift, mean, variance, true, 0.1, 1e-5)\n"
+     "update mean = norm.3\nupdate variance = norm.4\n"
+     "output avg_pool2d(convolution(relu(norm.0), w), 2)\n",
+     true},
+    {"cumsum_reverse", ON_BOTH("scan along rows"),
+     "input x: f32[32768, 32768]\noutput flip(cumsum(flip(x, [1]), 1), [1])\n"},
+    {"vanilla_rnn_hidden", "loop, on one block", "loop, on a cluster",
+     "input x: f32[256, 8, 1024]\ninput h0: f32[8, 256]\ninput w: f32[256, 1280]\n"
+     "input b: f32[256]\ninput v: f32[128, 256]\ninput c: f32[128]\n",
+     .add_text = add_rnn_steps},
+    {"tall_skinny_matmul", ON_BOTH("short k"),
+     "input a: f32[32768, 32]\ninput b: f32[32, 32768]\noutput mm(a, b)\n"},
+    {"large_matmul", "bf16x6 on mma.sync", "bf16x6 on wgmma", MATMUL},
+    {"large_matmul_in_tf32", ON_BOTH("TF32"), MATMUL, true},
+    {"deep_matmul", ON_BOTH("gathering partial sums"),
+     "input a: f32[100, 65536]\ninput b: f32[65536, 50]\noutput mm(a, b)\n"},
+    {"pointwise", ON_BOTH("map"),
+     "input x: f16[4096, 4096]\ninput b: bf16[4096]\noutput gelu(add(x, b))\n"},
+    {"column_maxima", ON_BOTH("reduce across columns"),
+     "input x: f32[16384, 4096]\nfound = max(x, 0)\noutput found.0\noutput found.1\n"},
+    {"softmax", ON_BOTH("reduce along rows"), "input x: f32[4096, 4096]\noutput _softmax(x, 1)\n"},
+    {"long_scan", ON_BOTH("scan along rows, looking back"),
+     "input x: f32[268435456]\noutput cumsum(x, 0)\n"},
+    {"strided_scan", ON_BOTH("scan across columns"),
+     "input x: f32[4096, 65536]\noutput cumprod(x, 0)\n"},
+    {"long_strided_scan", ON_BOTH("scan across columns, looking back"),
+     "input x: f32[1048576, 64]\noutput cumsum(x, 0)\n"},
+    {0},
+};
+
+/* As PyTorch's allocator gives them. */
+static const balun_layout *aligned_layouts(Arena *arena, int count) {
+    balun_layout *layouts = NEW_ARRAY(arena, balun_layout, count);
+    for (int i = 0; i < count; i++)
+        layouts[i].alignment = 16;
+    return layouts;
+}
+
+Schedule schedule_program(Arena *arena, const CudaProgram *program, bool hopper) {
+    Text text = {.arena = arena};
+    text_add(&text, "balun 1\n%s", program->text);
+    if (program->add_text)
+        program->add_text(&text);
+    Program parsed = {.arena = arena};
+    program_parse(&parsed, text.chars);
+
+    const balun_options options = {.device = BALUN_CUDA,
+                                   .inputs = aligned_layouts(arena, parsed.inputs.count),
+                                   .outputs = aligned_layouts(arena, parsed.outputs.count),
+                                   .tf32_matmul = program->tf32,
+                                   .tf32_convolution = program->tf32};
+    Graph *graph = NEW(arena, Graph);
+    graph->arena = arena;
+    lower_program(&parsed, &options, graph);
+
+    const Gpu gpu = hopper ? (Gpu){132, 227 * 1024, true, ""} : (Gpu){108, 163 * 1024, false, ""};
+    rewrite_graph(graph, cuda_loop_capacity(&gpu));
+    Schedule schedule = {.plan = plan_graph(graph)};
+    for (int i = 0; i < schedule.plan->kernels.count; i++)
+        cuda_schedule(&gpu, &schedule, schedule.plan->kernels.items[i]);
+    return schedule;
+}

@@ -1,0 +1,21 @@
+/* Full-size programs that between them use every CUDA variant. They are scheduled, never run. */
+#ifndef BALUN_TESTS_CUDA_PROGRAMS_H
+#define BALUN_TESTS_CUDA_PROGRAMS_H
+
+#include "emit/emit.h"
+
+typedef struct CudaProgram {
+    const char *name;
+    const char *on_ampere, *on_hopper; /* Part of a variant that it must use there. */
+    const char *text;
+    bool tf32;
+    void (*add_text)(Text *text); /* For one too long to write out. */
+} CudaProgram;
+
+/* Up to one with no name. */
+extern const CudaProgram cuda_programs[];
+
+/* For an H100 or an A100. */
+Schedule schedule_program(Arena *arena, const CudaProgram *program, bool hopper);
+
+#endif
