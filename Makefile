@@ -6,8 +6,9 @@ JOBS ?= $(shell nproc)
 VENV_PYTHON = .venv/bin/python
 STAGED = PYTHONPATH=$(CURDIR)/build/python
 C_FILES = $(shell find include src python tests examples -name '*.[ch]' -o -name '*.cu' -o -name '*.cuh')
-# Kernel templates compile only behind a generated header.
-TIDY_FILES = $(wildcard src/*/*.c python/extension/*.c examples/*.c)
+# Kernel templates compile only behind a generated header, which KERNEL_UNITS gives the CUDA ones.
+TIDY_FILES = $(wildcard src/*/*.c python/extension/*.c examples/*.c tests/simulator/*.c)
+KERNEL_UNITS = build/kernel-units
 
 .PHONY: build venv test lint format bench clean
 
@@ -31,6 +32,9 @@ test: build
 lint: build
 	clang-format --dry-run --Werror $(C_FILES)
 	printf '%s\n' $(TIDY_FILES) | xargs -P $(JOBS) -n 1 clang-tidy -p build --quiet
+	rm -rf $(KERNEL_UNITS) && mkdir $(KERNEL_UNITS) && build/tests/write_kernel_units $(KERNEL_UNITS)
+	ls $(KERNEL_UNITS)/* | xargs -P $(JOBS) -I {} \
+	  clang-tidy --quiet --config-file=tests/lint/kernels.clang-tidy {} --
 	.venv/bin/ruff check
 	.venv/bin/ruff format --check
 	.venv/bin/mypy

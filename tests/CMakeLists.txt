@@ -31,3 +31,14 @@ foreach(source IN LISTS test_sources)
   set_tests_properties(${name} PROPERTIES SKIP_RETURN_CODE 77 ENVIRONMENT
                        BALUN_CACHE_DIR=${PROJECT_BINARY_DIR}/kernel-cache)
 endforeach()
+
+# PyTorch's wheel brings an NVRTC, for machines with no CUDA toolkit.
+file(GLOB wheel_nvrtc ${PROJECT_SOURCE_DIR}/.venv/lib/python*/site-packages/nvidia/*/lib/libnvrtc.so.*)
+if(wheel_nvrtc)
+  list(GET wheel_nvrtc 0 wheel_nvrtc)
+  get_filename_component(wheel_libraries ${wheel_nvrtc} DIRECTORY)
+  set_property(TEST test_cuda_nvrtc APPEND PROPERTY ENVIRONMENT LD_LIBRARY_PATH=${wheel_libraries})
+endif()
+
+add_executable(write_kernel_units lint/write_kernel_units.c)
+target_link_libraries(write_kernel_units PRIVATE balun_test_support balun_core)

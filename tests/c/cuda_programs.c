@@ -28,7 +28,8 @@ const CudaProgram cuda_programs[] = {
     {"densenet121_transition", ON_BOTH("reduce, gathering"),
      "input x: f32[128, 32, 256, 256]\ninput w: f32[64, 32, 1, 1]\n"
      "input scale: f32[32]\ninput shift: f32[32]\ninput mean: f32[32]\ninput variance: f32[32]\n"
-     "norm = _native_batch_norm_legit_functional(x, scale, shift, mean, variance, true, 0.1, 1e-5)\n"
+     "norm = _native_batch_norm_legit_functional(x, scale, shift, mean, variance, true, 0.1, "
+     "1e-5)\n"
      "update mean = norm.3\nupdate variance = norm.4\n"
      "output avg_pool2d(convolution(relu(norm.0), w), 2)\n",
      true},
@@ -89,4 +90,11 @@ Schedule schedule_program(Arena *arena, const CudaProgram *program, bool hopper)
     for (int i = 0; i < schedule.plan->kernels.count; i++)
         cuda_schedule(&gpu, &schedule, schedule.plan->kernels.items[i]);
     return schedule;
+}
+
+const Launch *first_launch_of(const Schedule *schedule, int source) {
+    const Launch *launch = schedule->launches.items;
+    while (launch->source != schedule->sources.items[source].text)
+        launch++;
+    return launch;
 }

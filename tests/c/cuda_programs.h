@@ -18,4 +18,6 @@ extern const CudaProgram cuda_programs[];
 /* For an H100 or an A100. */
 Schedule schedule_program(Arena *arena, const CudaProgram *program, bool hopper);
 
+const Launch *first_launch_of(const Schedule *schedule, int source);
+
 #endif

@@ -185,8 +185,8 @@ void forget_wgmmas(Warp *warp) {
 
 /* The 16 bytes of one k-half of column n. */
 static const u32 *b_words(const Block *block, u64 descriptor, int n, int half) {
-    const int start = descriptor & 0x3fff, leading = descriptor >> 16 & 0x3fff,
-              stride = descriptor >> 32 & 0x3fff;
+    const int start = (int)(descriptor & 0x3fff), leading = (int)(descriptor >> 16 & 0x3fff),
+              stride = (int)(descriptor >> 32 & 0x3fff);
     if (descriptor & ~0x3fff3fff3fffULL)
         fault("the descriptor %#llx has overflowed, or asks for a swizzle", descriptor);
     const int offset = 16 * (start + half * leading + n / 8 * stride + n % 8) - SHARED_BASE;
