@@ -68,11 +68,12 @@ INLINE void multiply(const Shared &shared, int first_m, int first_n, int word,
     const int lane = thread_index() % WARP;
     u32 b[USED_PLANES][FRAGMENTS_N / 2][4];
     UNROLL
-    for (int plane = 0; plane < USED_PLANES; plane++)
+    for (int plane = 0; plane < USED_PLANES; plane++) {
         UNROLL
-    for (int pair = 0; pair < FRAGMENTS_N / 2; pair++)
-        load_matrices(b[plane][pair], &shared.b[first_n + 16 * pair + lane / 16 * 8 + lane % 8]
-                                               [plane * PLANE_WORDS + word + lane / 8 % 2 * 4]);
+        for (int pair = 0; pair < FRAGMENTS_N / 2; pair++)
+            load_matrices(b[plane][pair], &shared.b[first_n + 16 * pair + lane / 16 * 8 + lane % 8]
+                                                   [plane * PLANE_WORDS + word + lane / 8 % 2 * 4]);
+    }
     UNROLL
     for (int i = 0; i < FRAGMENTS_M; i++) {
         u32 a[USED_PLANES][4];
