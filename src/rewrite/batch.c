@@ -4,9 +4,9 @@
  * unrolled.
  *
  * Legal always: each operation treats the steps separately, as before. It is done where a run of
- * parts leads back, through like operations, to shared tensors or to views of one tensor whose
- * offsets move evenly. The steps must not depend on one another, or each would be computed twice,
- * and no stacked value may outgrow both the concat and STACKED_BYTES_LIMIT. */
+ * parts leads back, through like operations, to shared tensors, constants, or views of one tensor
+ * whose offsets move evenly. The steps must not depend on one another, or each would be computed
+ * twice, and no stacked value may outgrow both the concat and STACKED_BYTES_LIMIT. */
 #include "base/integers.h"
 #include "base/text.h"
 #include "ir/view.h"
@@ -183,11 +183,22 @@ static Node *batched_operation(Batcher *batcher, Steps steps) {
     return ir_with_args(batcher->pass.graph, &model, args);
 }
 
+static Node *batched_constants(Batcher *batcher, Steps steps) {
+    const Node *first = steps.nodes[0];
+    for (int step = 1; step < steps.count; step++)
+        if (steps.nodes[step]->kind != NODE_CONST ||
+            !shape_equal(&steps.nodes[step]->shape, &first->shape))
+            return only_first(batcher, step);
+    return stack_constants(batcher->pass.graph, steps.nodes, steps.count);
+}
+
 /* The stack of the steps, computed at once; or NULL, with `usable` set. */
 static Node *batched(Batcher *batcher, Steps steps) {
     const Node *first = steps.nodes[0];
     if (first->shape.rank == MAX_RANK || batcher->nesting >= DEEPEST_STEP)
         return only_first(batcher, 0);
+    if (first->kind == NODE_CONST)
+        return batched_constants(batcher, steps);
     if (steps.nodes[1] == first) {
         int equal = 2;
         while (equal < steps.count && steps.nodes[equal] == first)
@@ -196,6 +207,7 @@ static Node *batched(Batcher *batcher, Steps steps) {
             return only_first(batcher, equal < steps.count ? equal : 0);
         return stack_repeated(batcher->pass.graph, batcher->pass.version[first->id], steps.count);
     }
+
     Node *stack = recalled(batcher, steps, false);
     if (stack)
         return stack;

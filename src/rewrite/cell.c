@@ -1,6 +1,6 @@
 /* A cell describes one element [b, j] of each state. It is found by asking for that element of the
  * recurrence's last column, and following the question back through views, concats and maps until
- * it reaches the step before (a state), a contraction (gates) or an outside value (a feed).
+ * it reaches an earlier step (a state), a contraction (gates) or an outside value (a feed).
  *
  * The frame is the shape that b and j range over, with j last. An Access gives the element of a
  * column that is asked for, as a function of the position in the frame: the third quarter of an
@@ -33,8 +33,9 @@ typedef struct ColumnFacts {
     Node *hoisted;      /* The stack of its addends that do not depend on the state, or NULL. */
 } ColumnFacts;
 
+/* An element of a column as it was `lag` steps ago. */
 typedef struct State {
-    int column;
+    int column, lag;
     const Access *access;
     Node *next;
 } State;
@@ -185,15 +186,15 @@ static Node *zeroed_past(Builder *builder, Node *term, int64_t length) {
     return ir_ternary(graph, OP_WHERE, inside, term, ir_full(graph, F32, (Shape){0}, 0));
 }
 
-static Node *state_term(Builder *builder, int column, const Access *access) {
+static Node *state_term(Builder *builder, int column, int lag, const Access *access) {
     int index = 0;
-    while (index < builder->states.count &&
-           (builder->states.items[index].column != column ||
-            !same_access(builder->states.items[index].access, access)))
-        index++;
+    for (const State *state = builder->states.items; index < builder->states.count;
+         index++, state++)
+        if (state->column == column && state->lag == lag && same_access(state->access, access))
+            break;
     demand(index < MAX_STATES, "it has too many states, or a step moves their elements about");
     if (index == builder->states.count)
-        PUSH(builder->arena, builder->states, (State){column, access, NULL});
+        PUSH(builder->arena, builder->states, (State){column, lag, access, NULL});
     return param_as(builder, index, builder->columns[column].model->dtype);
 }
 
@@ -213,7 +214,8 @@ static Node *argument_term(Builder *builder, int column, int argument, const Acc
     const Source source = builder->columns[column].sources[argument];
     if (source.column == OUTSIDE)
         return feed_term(builder, outside_stack(builder, column, argument), access);
-    return (source.carried ? state_term : column_term)(builder, source.column, access);
+    return source.lag ? state_term(builder, source.column, source.lag, access)
+                      : column_term(builder, source.column, access);
 }
 
 /* An argument of a sum of products, less what the sum has hoisted. NULL if that is all of it. */
@@ -221,7 +223,8 @@ static Node *addend_term(Builder *builder, int column, int argument, const Acces
     const Source source = builder->columns[column].sources[argument];
     if (source.column == OUTSIDE)
         return NULL;
-    return (source.carried ? state_term : state_dependent_term)(builder, source.column, access);
+    return source.lag ? state_term(builder, source.column, source.lag, access)
+                      : state_dependent_term(builder, source.column, access);
 }
 
 static Node *gate_term(Builder *builder, Gate gate) {
@@ -352,11 +355,11 @@ static void hoist_addends(Builder *builder, int column) {
     if (!adds && model->kind != NODE_VIEW && model->kind != NODE_RESHAPE)
         return;
     for (int i = 0; i < model->arg_count; i++)
-        if (sources[i].column != OUTSIDE && !sources[i].carried)
+        if (sources[i].column != OUTSIDE && !sources[i].lag)
             facts->sums_products |= builder->facts[sources[i].column].sums_products;
     for (int i = 0; facts->sums_products && i < model->arg_count; i++) {
         Node *addend = sources[i].column == OUTSIDE ? outside_stack(builder, column, i)
-                       : sources[i].carried         ? NULL
+                       : sources[i].lag             ? NULL
                                                     : builder->facts[sources[i].column].hoisted;
         facts->hoisted = sum_of(graph, facts->hoisted, addend);
     }
@@ -398,7 +401,7 @@ static void keep_column(Builder *builder, int column) {
         if (builder->states.count == MAX_STATES ||
             !invert_access(builder, builder->columns[column].model, term->access, &inverse))
             continue;
-        state_term(builder, column, term->access);
+        state_term(builder, column, 1, term->access);
         return;
     }
 }
@@ -408,8 +411,9 @@ static void define_new_states(Builder *builder) {
         const State state = builder->states.items[index];
         if (state.next)
             continue;
-        Node *next = as_float(builder, column_term(builder, state.column, state.access));
-        builder->states.items[index].next = next;
+        Node *next = state.lag > 1 ? state_term(builder, state.column, state.lag - 1, state.access)
+                                   : column_term(builder, state.column, state.access);
+        builder->states.items[index].next = as_float(builder, next);
     }
 }
 
@@ -417,7 +421,8 @@ static Node *initial_state(Builder *builder, int index) {
     Graph *graph = builder->graph;
     const State *state = &builder->states.items[index];
     const Shape whole = loop_shape(builder), shape = SHAPE(whole.dim[1], whole.dim[2]);
-    Node *previous = builder->request->previous, *initial = builder->columns[state->column].initial;
+    Node *previous = builder->request->previous;
+    Node *initial = builder->columns[state->column].initial[state->lag - 1];
     if (!initial)
         return ir_full(graph, F32, shape, 0);
     if (previous)
@@ -492,7 +497,7 @@ RolledLoop roll_steps(Graph *graph, Arena *arena, const LoopRequest *request) {
     const Access *whole = choose_frame(builder, builder->columns[count - 1].model);
     for (int column = 0; column < count; column++)
         hoist_addends(builder, column);
-    state_term(builder, count - 1, whole);
+    state_term(builder, count - 1, 1, whole);
     define_new_states(builder);
     for (int column = count - 1; column >= 0; column--)
         if (request->wanted[column])
@@ -505,7 +510,7 @@ RolledLoop roll_steps(Graph *graph, Arena *arena, const LoopRequest *request) {
         const State *state = &builder->states.items[index];
         const Node *model = builder->columns[state->column].model;
         Access inverse;
-        if (!invert_access(builder, model, state->access, &inverse))
+        if (state->lag > 1 || !invert_access(builder, model, state->access, &inverse))
             continue;
         Node *result = ir_cast(graph, ir_result(graph, rolled.loop, index), model->dtype);
         result = ir_reshape(graph, result, stacked_shape(builder->frame, request->steps));

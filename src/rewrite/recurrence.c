@@ -22,7 +22,7 @@ typedef struct Search {
 } Search;
 
 static uint64_t hash_operation(uint64_t hash, const Node *node) {
-    const int64_t fields[] = {node->kind, node->dtype, node->op, node->value.integer};
+    const int64_t fields[] = {node->kind, node->dtype, node->op};
     hash = hash_bytes(hash, fields, sizeof fields);
     return hash_bytes(hash, node->shape.dim, (size_t)node->shape.rank * sizeof(int64_t));
 }
@@ -101,10 +101,10 @@ static void pair_steps(const Guess *guess, Node *late, Node *early) {
     for (int index = guess->count - 1; index >= 0; index--) {
         Node *node = node_at(guess, index);
         const Role *role = &guess->roles[index];
-        const bool paired = in_last_step(role) && role->previous;
+        const bool paired = role->previous && role->previous != node;
         if (paired)
             role_of(guess, role->previous)->following = node;
-        const bool alike = paired && nodes_alike(node, role->previous);
+        const bool alike = paired && in_last_step(role) && nodes_alike(node, role->previous);
         for (int i = 0; i < node->arg_count; i++) {
             Role *argument = role_of(guess, node->args[i]);
             argument->before_late |= role->before_late;
@@ -115,11 +115,12 @@ static void pair_steps(const Guess *guess, Node *late, Node *early) {
     }
 }
 
-/* The role in the last step of the operation that gives `argument`, which may be carried. */
-static const Role *giver_of(const Guess *guess, const Node *argument, bool *carried) {
+/* The role in the last step of the operation that gives `argument`, `lag` steps earlier. */
+static const Role *giver_of(const Guess *guess, const Node *argument, int *lag) {
     const Role *role = role_of(guess, argument);
-    *carried = !in_last_step(role) && role->following;
-    return *carried ? role_of(guess, role->following) : role;
+    for (*lag = 0; *lag < LONGEST_LAG && !in_last_step(role) && role->following; ++*lag)
+        role = role_of(guess, role->following);
+    return role;
 }
 
 /* All of the last step leads to the state, so what the state leads to lies on a cycle. */
@@ -135,8 +136,8 @@ static int mark_cycles(const Guess *guess) {
             const Node *node = node_at(guess, index);
             Role *role = &guess->roles[index];
             for (int i = 0; in_last_step(role) && i < node->arg_count; i++) {
-                bool carried;
-                if (!giver_of(guess, node->args[i], &carried)->cyclic)
+                int lag;
+                if (!giver_of(guess, node->args[i], &lag)->cyclic)
                     continue;
                 count += !role->cyclic;
                 role->cyclic = closed = true;
@@ -150,7 +151,7 @@ static int mark_cycles(const Guess *guess) {
 static Recurrence guess_columns(const Search *search, Arena *arena, Node *late, Node *early) {
     const int end = search->position[late->id] + 1;
     const int period = end - 1 - search->position[early->id];
-    Guess guess = {.search = search, .first = (int)max_of(end - 1 - 3 * period, 0)};
+    Guess guess = {.search = search, .first = (int)max_of(end - 1 - (LONGEST_LAG + 1) * period, 0)};
     guess.count = end - guess.first;
     guess.roles = NEW_ARRAY(arena, Role, guess.count + 1);
     pair_steps(&guess, late, early);
@@ -165,10 +166,10 @@ static Recurrence guess_columns(const Search *search, Arena *arena, Node *late, 
     for (Column *column = columns; column < columns + recurrence.column_count; column++) {
         column->sources = NEW_ARRAY(arena, Source, column->model->arg_count);
         for (int i = 0; i < column->model->arg_count; i++) {
-            bool carried;
-            const Role *giver = giver_of(&guess, column->model->args[i], &carried);
+            int lag;
+            const Role *giver = giver_of(&guess, column->model->args[i], &lag);
             column->sources[i] =
-                giver->cyclic ? (Source){giver->column, carried} : (Source){OUTSIDE, false};
+                giver->cyclic ? (Source){giver->column, lag} : (Source){OUTSIDE, 0};
         }
     }
     return recurrence;
@@ -181,11 +182,9 @@ static bool repeats(const Column *column, const Node *node) {
     for (int row = 0; model->kind == NODE_VIEW && row < model->args[0]->shape.rank; row++)
         if (node->view[row].offset != model->view[row].offset)
             return false;
-    for (int i = 0; i < model->arg_count; i++) {
-        const bool fixed = model->kind == NODE_CONTRACT || model->args[i]->kind == NODE_CONST;
-        if (column->sources[i].column == OUTSIDE && fixed && node->args[i] != model->args[i])
+    for (int i = 0; model->kind == NODE_CONTRACT && i < model->arg_count; i++)
+        if (column->sources[i].column == OUTSIDE && node->args[i] != model->args[i])
             return false;
-    }
     return true;
 }
 
@@ -219,10 +218,9 @@ static bool agrees(Node **slot, Node *node) {
     return true;
 }
 
-/* Fills in a step's `row` from the nodes in it that the next step carries, and `before` with those
- * that it carries itself. */
-static bool match_step(const Search *search, const Recurrence *recurrence, Node **row,
-                       Node **before) {
+/* Fills in a step's `row` from the nodes in it that later steps use. The rows of the steps before
+ * follow it in memory, latest first, and get the nodes that this step uses. */
+static bool match_step(const Search *search, const Recurrence *recurrence, Node **row) {
     for (int at = recurrence->column_count - 1; at >= 0; at--) {
         const Column *column = &recurrence->columns[at];
         Node *const *args = row[at]->args, *absorbed = NULL;
@@ -236,7 +234,7 @@ static bool match_step(const Search *search, const Recurrence *recurrence, Node 
         for (int i = 0; i < (absorbed ? 1 : column->model->arg_count); i++) {
             const Source source = column->sources[i];
             if (source.column != OUTSIDE &&
-                !agrees(&(source.carried ? before : row)[source.column], args[i]))
+                !agrees(&row[source.lag * recurrence->column_count + source.column], args[i]))
                 return false;
         }
         /* A node that only the step after next would need leaves a gap in the table. */
@@ -249,24 +247,24 @@ static bool match_step(const Search *search, const Recurrence *recurrence, Node 
 static void match_steps(const Search *search, Arena *arena, Recurrence *recurrence) {
     const int count = recurrence->column_count;
     LIST(Node **) rows = {0};
-    Node **carried = NEW_ARRAY(arena, Node *, count);
+    Node **known = NEW_ARRAY(arena, Node *, LONGEST_LAG * count);
     for (int at = 0; at < count; at++)
-        carried[at] = recurrence->columns[at].model;
-    while (carried[count - 1]) {
-        Node **row = arena_copy(arena, carried, (size_t)count * sizeof(Node *));
-        Node **before = NEW_ARRAY(arena, Node *, count);
+        known[at] = recurrence->columns[at].model;
+    while (known[count - 1]) {
+        Node **row = NEW_ARRAY(arena, Node *, (LONGEST_LAG + 1) * count);
+        memcpy(row, known, (size_t)(LONGEST_LAG * count) * sizeof(Node *));
         *search->budget -= count;
-        if (!match_step(search, recurrence, row, before))
+        if (!match_step(search, recurrence, row))
             break;
         PUSH(arena, rows, row);
-        carried = before;
+        known = row + count;
     }
     recurrence->steps = rows.count;
     recurrence->nodes = NEW_ARRAY(arena, Node **, rows.count);
     for (int step = 0; step < rows.count; step++)
         recurrence->nodes[step] = rows.items[rows.count - 1 - step];
-    for (int at = 0; at < count; at++)
-        recurrence->columns[at].initial = carried[at];
+    for (int at = 0; at < LONGEST_LAG * count; at++)
+        recurrence->columns[at % count].initial[at / count] = known[at];
 }
 
 static void mark_tried(Search *search, const Recurrence *recurrence) {

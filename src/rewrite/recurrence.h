@@ -5,23 +5,23 @@
 
 #include "rewrite/pass.h"
 
-enum { OUTSIDE = -1 };
+enum { OUTSIDE = -1, LONGEST_LAG = 3 };
 
-/* Where an argument comes from: an earlier column of the same step, any column of the step before
- * if `carried`, or OUTSIDE the table, where it may be any node at each step. */
+/* Where an argument comes from: an earlier column of the same step, any column of the step that is
+ * `lag` before, or OUTSIDE the table, where it may be any node at each step. */
 typedef struct Source {
-    int column;
-    bool carried;
+    int column, lag;
 } Source;
 
 typedef struct Column {
     Node *model; /* Its node in the last step. */
     Source *sources;
-    Node *initial; /* If it is carried, its value before the first step. */
+    Node
+        *initial[LONGEST_LAG]; /* Its values 1, 2... steps before the first, where they are used. */
 } Column;
 
 /* Every node does just what its column's model does, to arguments from the same sources. A
- * contraction's OUTSIDE operand, and any constant, is the same at each step. */
+ * contraction's OUTSIDE operand is the same at each step. */
 typedef struct Recurrence {
     Column *columns; /* The last is the state that led to the search. */
     int column_count, steps;

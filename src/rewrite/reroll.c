@@ -90,7 +90,8 @@ static bool reads_a_sequence(const Recurrence *recurrence) {
         const Column *last = &recurrence->columns[column];
         const Node *before = recurrence->nodes[recurrence->steps - 2][column];
         for (int i = 0; before && i < before->arg_count; i++)
-            if (last->sources[i].column == OUTSIDE && before->args[i] != last->model->args[i])
+            if (last->sources[i].column == OUTSIDE && before->args[i] != last->model->args[i] &&
+                before->args[i]->kind != NODE_CONST)
                 return true;
     }
     return false;
@@ -148,7 +149,7 @@ static const char *objection(Reroll *reroll) {
     if (longest_stretch(reroll) < FEWEST_STEPS)
         return "its history would take too much memory";
     if (feeds_itself(reroll))
-        return "a step reads a state from before the last step, or an input that the loop changes";
+        return "a step reads a much earlier state, or an input that the loop changes";
     const int *needed = count_needed(reroll, reroll->whole.stacks);
     for (int column = 0; column < reroll->recurrence->column_count; column++)
         if (needed[column] > MOST_RECOMPUTED && !reroll->whole.stacks[column] &&
@@ -259,4 +260,6 @@ void reroll_loops(Graph *graph, int64_t weight_bytes) {
         pass.limit = weight_bytes;
         rolled = find_recurrences(&pass, &budget, take);
     }
+    if (budget <= 0)
+        graph_note(graph, "stopped looking for loops: the search has had its share of the compile");
 }

@@ -2,6 +2,7 @@
 
 #include "ir/view.h"
 
+#include <math.h>
 #include <string.h>
 
 bool nodes_alike(const Node *a, const Node *b) {
@@ -41,6 +42,47 @@ Node *stack_nodes(Graph *graph, Node *const *nodes, int count) {
     for (int step = 0; step < count; step++)
         parts[step] = stack_repeated(graph, nodes[step], 1);
     return ir_concat(graph, parts, count, 0);
+}
+
+static double real_value(const Node *constant) {
+    return scalar_cast(constant->value, constant->dtype, F64).real;
+}
+
+/* The constants as a vector, if they count in exact integers, as `t` and `2 * t + 1` do. */
+static Node *counting(Graph *graph, Node *const *constants, int count) {
+    const DType dtype = constants[0]->dtype;
+    const double start = real_value(constants[0]), stride = real_value(constants[1]) - start;
+    if (!(fabs(start) + fabs(stride) * count < 0x1p24) || start != trunc(start) ||
+        stride != trunc(stride))
+        return NULL;
+    for (int step = 0; step < count; step++) {
+        const Scalar expected = {.integer = (int64_t)(start + stride * step)};
+        if (scalar_cast(expected, I64, dtype).integer != constants[step]->value.integer)
+            return NULL;
+    }
+    Node *counts =
+        ir_binary(graph, OP_MUL, ir_iota(graph, count), ir_full(graph, I64, SHAPE(count), stride));
+    return ir_cast(
+        graph, ir_binary(graph, OP_ADD, counts, ir_full(graph, I64, SHAPE(count), start)), dtype);
+}
+
+/* Any constants as a vector: a chain of choices, with a link wherever the value changes. */
+static Node *tabulated(Graph *graph, Node *const *constants, int count) {
+    Node *position = ir_cast(graph, ir_iota(graph, count), F32), *table = NULL;
+    for (int step = 0; step < count; step++) {
+        if (step && constants[step] == constants[step - 1])
+            continue;
+        Node *value = ir_const(graph, constants[step]->dtype, SHAPE(count), constants[step]->value);
+        Node *reached = ir_binary(graph, OP_LE, ir_full(graph, F32, SHAPE(count), step), position);
+        table = table ? ir_ternary(graph, OP_WHERE, reached, value, table) : value;
+    }
+    return table;
+}
+
+Node *stack_constants(Graph *graph, Node *const *constants, int count) {
+    Node *vector = constants[1] == constants[0] ? NULL : counting(graph, constants, count);
+    vector = vector ? vector : tabulated(graph, constants, count);
+    return ir_spread(graph, vector, stacked_shape(constants[0]->shape, count), AXES(0));
 }
 
 Node *stack_step(Graph *graph, Node *stack, int64_t step) {

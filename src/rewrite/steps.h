@@ -16,6 +16,7 @@ bool nodes_alike(const Node *a, const Node *b);
 Shape stacked_shape(Shape shape, int64_t steps);
 Node *stack_repeated(Graph *graph, Node *node, int64_t steps);
 Node *stack_nodes(Graph *graph, Node *const *nodes, int count);
+Node *stack_constants(Graph *graph, Node *const *constants, int count);
 Node *stack_step(Graph *graph, Node *stack, int64_t step);
 
 /* An index of one step, as an index of the stack that moves by `drift` with each step. */

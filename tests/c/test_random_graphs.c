@@ -285,13 +285,16 @@ static Node *any_unrolled_loop(Generator *g) {
                                    one_in(g, 2) ? ir_broadcast(graph, result, state)
                                                 : ir_slice(graph, a, 1, width - 1, width, -1));
                 break;
-            case 5: result = ir_binary(graph, OP_MUL, a, b); break;
+            case 5:
+                result = ir_binary(graph, OP_MUL, a,
+                                   one_in(g, 4) ? ir_full(graph, F32, state, step % 5) : b);
+                break;
             default: result = ir_binary(graph, OP_ADD, b, a);
             }
             pool[count++] = build_with_number(graph, OP_REM, result, MODULUS);
         }
         seen[step] = pool[below(g, count)];
-        pool[1] = pool[below(g, count)];
+        pool[1] = pool[one_in(g, 4) ? 0 : below(g, count)];
         pool[0] = pool[count - 1];
     }
     g->values[g->count++] = pool[0];

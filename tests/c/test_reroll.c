@@ -229,8 +229,12 @@ static void test_one_step_differs(void) {
         }
         add_output(c, build_stack(g, hs, STEPS, 0));
         check_rewrite(c);
-        EXPECT(has_note(c, "rolled 4 steps"));
-        EXPECT(has_note(c, oddity == OLDER_STATE ? "left 8 steps" : "rolled 7 steps"));
+        /* A number may differ from step to step: it is read as the inputs are. */
+        if (oddity == OTHER_CONSTANT)
+            EXPECT(has_note(c, "rolled 12 steps"));
+        else
+            EXPECT(has_note(c, "rolled 4 steps") &&
+                   has_note(c, oddity == OLDER_STATE ? "left 8 steps" : "rolled 7 steps"));
     }
 }
 
@@ -260,7 +264,7 @@ static void test_input_depends_on_an_early_state(void) {
     }
     add_output(c, layer.h);
     check_rewrite(c);
-    EXPECT(has_note(c, "left 8 steps unrolled: a step reads a state from before"));
+    EXPECT(has_note(c, "left 8 steps unrolled: a step reads a much earlier state"));
 }
 
 static void test_misfits_keep_their_steps(void) {
@@ -313,6 +317,36 @@ static void test_layers_of_unequal_width(void) {
         add_output(c, build_stack(g, hs, 5, 0));
         check_rewrite(c);
         EXPECT(only_loop(c)->shape.dim[0] == 5 && count_nodes(c, NODE_CONTRACT) == 0);
+    }
+}
+
+static void test_higher_orders(void) {
+    for (int order = 2; order <= 3; order++) {
+        Case *c = case_start("order %d", order);
+        Graph *g = c->graph;
+        Node *w = weights(c, 4, 4), *hs[10] = {ir_full(g, F32, SHAPE(2, 4), 1)};
+        for (int t = 1; t < order; t++)
+            hs[t] = random_input(c, F32, SHAPE(2, 4));
+        for (int t = order; t < 10; t++) {
+            Node *z = ir_binary(g, OP_MUL, build_linear(g, hs[t - 1], w, NULL), hs[t - 2]);
+            hs[t] = ir_binary(g, OP_SUB, z, hs[t - order]);
+        }
+        add_output(c, build_stack(g, hs, 10, 0));
+        check_rewrite(c);
+        EXPECT(only_loop(c)->shape.dim[0] == 10 - order && only_loop(c)->cell->states == order);
+    }
+}
+
+static void test_step_numbers(void) {
+    static const double numbers[][5] = {{7, 5, 3, 1, -1}, {1, 2, 3, 4, 6}, {0, 0.5, 1, 1.5, 2}};
+    for (int i = 0; i < COUNT_OF(numbers); i++) {
+        Case *c = case_start("numbers %d", i);
+        Node *x = random_input(c, F32, SHAPE(3)), *ys[5];
+        for (int t = 0; t < 5; t++)
+            ys[t] = build_with_number(c->graph, OP_MUL, x, numbers[i][t]);
+        add_output(c, build_stack(c->graph, ys, 5, 0));
+        check_rewrite(c);
+        EXPECT(count_nodes(c, NODE_CONCAT) == 0 && (count_nodes(c, NODE_MAP) <= 4) == (i == 0));
     }
 }
 
@@ -401,7 +435,8 @@ int main(int argc, char **argv) {
         TEST(test_non_finite_input_stays_in_its_row), TEST(test_one_step_differs),
         TEST(test_irregular_inputs), TEST(test_input_depends_on_an_early_state),
         TEST(test_misfits_keep_their_steps), TEST(test_layers_of_unequal_width),
-        TEST(test_masks_and_inner_values), TEST(test_state_in_columns_and_tf32),
-        TEST(test_long_history_runs_in_stretches), TEST(test_plain_iteration_stays_a_map),
-        TEST(test_independent_steps_are_batched), TEST(test_branches_with_their_own_weights_stay));
+        TEST(test_higher_orders), TEST(test_step_numbers), TEST(test_masks_and_inner_values),
+        TEST(test_state_in_columns_and_tf32), TEST(test_long_history_runs_in_stretches),
+        TEST(test_plain_iteration_stays_a_map), TEST(test_independent_steps_are_batched),
+        TEST(test_branches_with_their_own_weights_stay));
 }

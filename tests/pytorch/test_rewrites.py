@@ -301,6 +301,28 @@ def output_fed_back():
     return loop, (torch.randn(BATCH, INPUTS), torch.randn(BATCH, WIDTH)), 1, 0
 
 
+def sampler_with_a_schedule():
+    net = nn.Linear(WIDTH, WIDTH)
+
+    def loop(x):
+        for t in range(STEPS):
+            x = 0.95**t * x - torch.tanh(net(x) + t / STEPS) / (t + 1)
+        return x
+
+    return loop, (torch.randn(BATCH, WIDTH),), 1, 0
+
+
+def chebyshev_polynomials():
+    def loop(laplacian, x, first):
+        terms = [x, first]
+        for _ in range(STEPS):
+            terms.append(2 * (laplacian @ terms[-1]) - terms[-2])
+        return torch.cat(terms, 1)
+
+    inputs = torch.randn(WIDTH, WIDTH) / 4, sequence(WIDTH, BATCH), sequence(WIDTH, BATCH)
+    return loop, inputs, 1, 0
+
+
 @pytest.mark.parametrize(
     "style",
     [
@@ -323,6 +345,8 @@ def output_fed_back():
         residual_block_with_no_input,
         bfloat16_state,
         output_fed_back,
+        sampler_with_a_schedule,
+        chebyshev_polynomials,
     ],
 )
 def test_loop_is_rolled(style):
