@@ -28,9 +28,6 @@ void schedule_scan(const Gpu *gpu, Schedule *schedule, const Kernel *kernel);
 void schedule_contract(const Gpu *gpu, Schedule *schedule, const Kernel *kernel);
 void schedule_loop(const Gpu *gpu, Schedule *schedule, const Kernel *kernel);
 
-/* False, having done nothing, if the contraction does not suit the Hopper convolution. */
-bool schedule_convolution(const Gpu *gpu, Schedule *schedule, const Kernel *kernel);
-
 /* `usual`, unless the tuning names another value. */
 int tuned(const Gpu *gpu, const char *name, int64_t usual);
 

@@ -1,20 +1,9 @@
 /* Contractions as matrix products. */
 #include "base/integers.h"
-#include "cuda/schedule.h"
+#include "cuda/matmul.h"
 #include "ir/view.h"
-#include "plan/contraction.h"
 
 enum { SLAB_K = 32, SPLIT_BYTES = 6, LONGEST_THIN_K = 64 };
-
-typedef struct Matmul {
-    const Gpu *gpu;
-    Schedule *schedule;
-    const Kernel *kernel;
-    Product product;
-    int64_t batch, m, n, k;
-    bool a_along_k, b_along_k; /* Whether each operand is more contiguous along k than its rows. */
-    bool tf32;
-} Matmul;
 
 static Axes with_innermost(Axes all, Axes inner) {
     return axes_joined(axes_without(all, inner), inner);
@@ -77,6 +66,7 @@ static Emitter *start(const Matmul *matmul) {
     emit_constant(emitter, "M", matmul->m);
     emit_constant(emitter, "N", matmul->n);
     emit_constant(emitter, "K", matmul->k);
+    emit_constant(emitter, "TF32", matmul->tf32);
     return emitter;
 }
 
@@ -108,8 +98,9 @@ static void schedule_thin(const Matmul *matmul) {
     const int steps = (int)ceil_div(matmul->k, 16);
     const int threads = tuned(gpu, "thin_threads", 256);
     const int64_t column_tiles = matmul->batch * ceil_div(matmul->n, threads);
-    /* Tall tiles spread the cost of fetching columns, as long as there are enough of them. */
-    int64_t tile_m = min_of(round_up(matmul->m, 8), steps <= 2 ? 256 : 128);
+    /* Taller tiles would fetch columns less often, but scatter the stores over more rows at once.
+     */
+    int64_t tile_m = min_of(round_up(matmul->m, 8), 64);
     while (tile_m > 32 &&
            column_tiles * ceil_div(matmul->m, tile_m) < 2 * (int64_t)gpu->multiprocessors)
         tile_m = round_up(tile_m / 2, 8);
@@ -119,7 +110,6 @@ static void schedule_thin(const Matmul *matmul) {
     Emitter *emitter = start(matmul);
     emit_constant(emitter, "TILE_M", tile_m);
     emit_constant(emitter, "STRIPS", strips);
-    emit_constant(emitter, "REGROUP", tuned(gpu, "thin_regroup", 1) - 1);
     emit_constant(emitter, "RESIDENT_BLOCKS", tuned(gpu, "thin_resident", steps <= 2 ? 2 : 1));
     const Product *product = &matmul->product;
     emit_operand(emitter, matmul, "load_a", rounded_if_asked(matmul, product->a), product->m, true);
@@ -177,7 +167,6 @@ static void schedule_mma(const Matmul *matmul) {
         splits > 1 ? plan_add_buffer(matmul->schedule->plan, 8 * splits * pairs) : 0;
 
     Emitter *emitter = start(matmul);
-    emit_constant(emitter, "TF32", matmul->tf32);
     emit_constant(emitter, "TILE_M", tile->m);
     emit_constant(emitter, "TILE_N", tile->n);
     emit_constant(emitter, "WARPS_M", tile->warps_m);
@@ -211,26 +200,46 @@ static void schedule_mma(const Matmul *matmul) {
 
 enum { WGMMA_M = 128, WGMMA_N = 256, WGMMA_STAGES = 3 };
 
-static int pack_operand(const Matmul *matmul, Node *operand, Axes rows, int tile, bool along_k) {
-    enum { PACKED_ROWS = 64, PACK_THREADS = 256 };
-    const int64_t extent = axes_extent(rows, &operand->shape);
-    const int64_t elements = matmul->batch * round_up(extent, tile) * round_up(matmul->k, SLAB_K);
-    const int packed = plan_add_buffer(matmul->schedule->plan, elements * SPLIT_BYTES);
-    Emitter *emitter = start(matmul);
-    emit_constant(emitter, "ROWS", extent);
-    emit_constant(emitter, "TILE", tile);
-    emit_constant(emitter, "ALONG_K", along_k);
+int pack_operand(const Matmul *matmul, Packing packing) {
+    enum { PACK_THREADS = 256 };
+    const Shape *shape = &packing.operand->shape;
+    const int64_t rows = axes_extent(packing.rows, shape), k = axes_extent(packing.k, shape);
+    const int64_t groups = matmul->batch * round_up(rows, packing.tile) *
+                           axes_extent(packing.taps, shape) *
+                           round_up(ceil_div(k, group_k(matmul)), packing.groups);
+    const int packed = plan_add_buffer(matmul->schedule->plan, groups * group_bytes(matmul));
+    Emitter *emitter = emitter_start(matmul->schedule, matmul->kernel);
+    reserve_index(emitter, groups);
+    emit_constant(emitter, "TF32", matmul->tf32);
+    emit_constant(emitter, "BATCH", matmul->batch);
+    emit_constant(emitter, "ROWS", rows);
+    emit_constant(emitter, "TAPS", axes_extent(packing.taps, shape));
+    emit_constant(emitter, "K", k);
+    emit_constant(emitter, "TILE", packing.tile);
+    emit_constant(emitter, "GROUPS", packing.groups);
+    emit_constant(emitter, "ALONG_K", packing.along_k);
     emit_scratch(emitter, "PACKED", packed);
-    emit_operand(emitter, matmul, "load", operand, rows, true);
-    finish_launch(matmul->gpu, emitter, "contract, splitting an operand", "pack.cu",
-                  (Grid){elements / PACKED_ROWS / SLAB_K, PACK_THREADS});
+    emit_load_hook(emitter, "load", packing.operand,
+                   &(Frame){{{"batch", matmul->product.batch},
+                             {"row", packing.rows},
+                             {"tap", packing.taps},
+                             {"k", packing.k}},
+                            .along = 3,
+                            .lanes = 4});
+    finish_launch(matmul->gpu, emitter, "contract, packing an operand", "pack.cu",
+                  (Grid){ceil_div(groups, PACK_THREADS), PACK_THREADS});
     return packed;
 }
 
 static void schedule_wgmma(const Matmul *matmul) {
     const Product *product = &matmul->product;
-    const int a = pack_operand(matmul, product->a, product->m, WGMMA_M, matmul->a_along_k);
-    const int b = pack_operand(matmul, product->b, product->n, WGMMA_N, matmul->b_along_k);
+    const int groups = SLAB_K / group_k(matmul);
+    const int a = pack_operand(
+        matmul,
+        (Packing){product->a, product->m, {0}, product->k, WGMMA_M, groups, matmul->a_along_k});
+    const int b = pack_operand(
+        matmul,
+        (Packing){product->b, product->n, {0}, product->k, WGMMA_N, groups, matmul->b_along_k});
     Emitter *emitter = start(matmul);
     emit_constant(emitter, "STAGES", WGMMA_STAGES);
     emit_constant(emitter, "BAND", tuned(matmul->gpu, "wgmma_band", 16));
@@ -248,6 +257,13 @@ static int64_t source_elements(const Node *operand) {
     return node_elements(operand->kind == NODE_VIEW ? operand->args[0] : operand);
 }
 
+/* Windows are better staged once than fetched for each tap. */
+static bool suits_thin(const Matmul *matmul) {
+    const int64_t fetched = matmul->batch * matmul->n * matmul->k;
+    return matmul->k <= LONGEST_THIN_K && matmul->n >= 256 &&
+           fetched <= 2 * source_elements(matmul->product.b);
+}
+
 /* Splitting ahead pays when each element is used many times, and the tiles fill half the GPU. It
  * must not spell out windows or broadcasts, which would multiply the memory needed. */
 static bool suits_wgmma(const Matmul *matmul) {
@@ -259,19 +275,19 @@ static bool suits_wgmma(const Matmul *matmul) {
 }
 
 void schedule_contract(const Gpu *gpu, Schedule *schedule, const Kernel *kernel) {
-    enum { GENERAL = 1, PORTABLE, ANY };
+    enum { AS_REDUCE = 1, ONLY_MMA, ANY, PATCHES_FIRST };
     const int forms = tuned(gpu, "contract_forms", ANY);
     if (forms == ANY && schedule_convolution(gpu, schedule, kernel))
         return;
     const Matmul matmul = describe(gpu, schedule, kernel);
-    if (forms == GENERAL || kernel->root->dtype != F32 || min_of(matmul.m, matmul.n) == 1) {
+    if (forms == AS_REDUCE || kernel->root->dtype != F32 || min_of(matmul.m, matmul.n) == 1) {
         const Kernel general = kernel_as_reduce(schedule->plan, kernel);
         schedule_reduce(gpu, schedule, &general);
-    } else if (forms == ANY && matmul.k <= LONGEST_THIN_K && matmul.n >= 256) {
+    } else if (forms == ANY && suits_thin(&matmul)) {
         schedule_thin(&matmul);
     } else if (forms == ANY && suits_wgmma(&matmul)) {
         schedule_wgmma(&matmul);
-    } else {
+    } else if (forms == ONLY_MMA || !schedule_patches(&matmul, forms == PATCHES_FIRST)) {
         schedule_mma(&matmul);
     }
 }

@@ -1,7 +1,6 @@
 /* Convolutions whose filters fit in shared memory: see kernels/convolve_wgmma.cu. */
 #include "base/integers.h"
-#include "cuda/schedule.h"
-#include "plan/contraction.h"
+#include "cuda/matmul.h"
 
 enum { STRIP = 128, PITCH = STRIP + 8, LARGEST_CHUNK = 64, STAGES = 2, WIDEST_FILTER = 5 };
 

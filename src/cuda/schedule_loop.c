@@ -36,9 +36,12 @@ static Spread spread_columns(const Gpu *gpu, const Node *loop) {
     slices = gpu->hopper ? tuned(gpu, "loop_cluster", slices) : 1;
 
     const int64_t columns = ceil_div(width, slices);
-    int owned = tuned(gpu, "loop_owned", 2);
+    int owned = tuned(gpu, "loop_owned", slices < LARGEST_CLUSTER ? 4 : 2);
     const int64_t lanes_per_column =
-        max_of(1, tuned(gpu, "loop_threads", USUAL_THREADS) / power_of_two_at_least(columns));
+        max_of(1, tuned(gpu, "loop_threads",
+                        weights / slices <= QUICK_WEIGHTS && slices > 1 ? USUAL_THREADS / 2
+                                                                        : USUAL_THREADS) /
+                      power_of_two_at_least(columns));
     const int parts = (int)min_of(min_of(lanes_per_column * owned, WARP),
                                   power_of_two_at_least(ceil_div(width, 4)));
     owned = (int)min_of(owned, parts);

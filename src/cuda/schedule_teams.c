@@ -32,10 +32,11 @@ static void count_work(Teams *teams, const Shape *shape) {
                   ceil_div(axes_extent(teams->length, shape), teams->along ? teams->lanes : 1);
 }
 
-/* A thread keeps about 64 bytes in flight. Across the data, a team grows only as far as is needed
- * to fill the GPU, and leaves neighbouring teams enough columns to cover a line. */
-static void size_teams(const Gpu *gpu, Teams *teams) {
-    const int depth = tuned(gpu, "team_depth", teams->along ? 16 / max_of(teams->lanes, 2) : 8);
+/* A thread makes `usual_depth` hook calls at a time, if there are enough. Across the data, a team
+ * grows only as far as is needed to fill the GPU, and leaves neighbouring teams enough columns to
+ * cover a line. */
+static void size_teams(const Gpu *gpu, Teams *teams, int usual_depth) {
+    const int depth = tuned(gpu, "team_depth", usual_depth);
     const int64_t useful = ceil_div(teams->runs, depth);
     int team = power_of_two_within(useful, min_of(teams->runs, 2), BLOCK);
     if (!teams->along) {
@@ -140,11 +141,12 @@ void schedule_reduce(const Gpu *gpu, Schedule *schedule, const Kernel *kernel) {
                         .along = true};
     teams.lanes = lane_fit(probe, x, teams.along ? length : columns).width;
     count_work(&teams, &x->shape);
-    size_teams(gpu, &teams);
+    size_teams(gpu, &teams, 16 / (int)max_of(teams.lanes, 2));
 
     /* Many more blocks than fit at once, so that the last of them leave little idle. */
     const int64_t batches = ceil_div(teams.runs, (int64_t)teams.team * teams.depth);
-    const int64_t wanted = (int64_t)tuned(gpu, "reduce_blocks", 32) * gpu->multiprocessors;
+    const int64_t wanted =
+        (int64_t)tuned(gpu, "reduce_blocks", teams.along ? 32 : 16) * gpu->multiprocessors;
     int64_t splits = max_of(1, min_of(wanted / group_tiles(&teams), batches / 4));
     splits = ceil_div(batches, ceil_div(batches, splits));
     if (splits == 1) {
@@ -165,9 +167,10 @@ void schedule_reduce(const Gpu *gpu, Schedule *schedule, const Kernel *kernel) {
 
 /* A zeroed buffer for the chunks' totals, at every level of the tree that scan.cu describes. */
 static void emit_board(const Gpu *gpu, Emitter *emitter, const Teams *teams, int64_t chunks) {
-    int64_t nodes = 0;
-    for (int64_t level = chunks; level > 1; level = ceil_div(level, teams->team))
-        nodes += level;
+    const int radix_bits = __builtin_ctz((unsigned)min_of(teams->team, WARP));
+    const int64_t nodes = 2 * power_of_two_at_least(chunks);
+    emit_constant(emitter, "RADIX_BITS", radix_bits);
+    emit_constant(emitter, "LEVELS", ceil_div(__builtin_ctzll((uint64_t)nodes) - 1, radix_bits));
     const int64_t words = nodes * teams->groups * (teams->along ? 1 : teams->lanes) *
                           (dtype_size(emitter->kernel->work->dtype) == 8 ? 2 : 1);
     const int board = plan_add_buffer(emitter->schedule->plan, 8 * words);
@@ -192,7 +195,9 @@ void schedule_scan(const Gpu *gpu, Schedule *schedule, const Kernel *kernel) {
     const Axes along = teams.along ? length : columns;
     teams.lanes = (int)min_of(lane_fit(probe, x, along).width, lane_fit(probe, NULL, along).width);
     count_work(&teams, &x->shape);
-    size_teams(gpu, &teams);
+    /* Looking back takes microseconds, during which much else must be in flight. */
+    const bool is_long = teams.runs >= 16 * (int64_t)BLOCK;
+    size_teams(gpu, &teams, teams.along && teams.lanes == 4 && !is_long ? 4 : 8);
 
     const int64_t chunks = ceil_div(teams.runs, (int64_t)teams.team * teams.depth);
     const int64_t enough = (int64_t)tuned(gpu, "scan_blocks", 4) * gpu->multiprocessors;
@@ -200,7 +205,11 @@ void schedule_scan(const Gpu *gpu, Schedule *schedule, const Kernel *kernel) {
     const bool wide = dtype_size(x->dtype) == 8;
     Emitter *emitter = start_teams(schedule, kernel, &teams);
     emit_constant(emitter, "LOOK_BACK", look_back);
-    emit_constant(emitter, "RESIDENT_BLOCKS", tuned(gpu, "scan_resident", wide ? 1 : 3));
+    emit_constant(emitter, "RESIDENT_BLOCKS",
+                  tuned(gpu, "scan_resident",
+                        wide          ? 1
+                        : teams.along ? 3
+                                      : 2));
     if (look_back)
         emit_board(gpu, emitter, &teams, chunks);
     const Frame frame = {{{"row", teams.rows}, {"column", teams.columns}, {"position", length}},
@@ -211,7 +220,7 @@ void schedule_scan(const Gpu *gpu, Schedule *schedule, const Kernel *kernel) {
     const char *variant =
         formatted(schedule->plan->arena, "scan %s%s", teams.along ? "along rows" : "across columns",
                   look_back ? ", looking back" : "");
-    const int64_t bytes = (int64_t)(teams.along ? teams.depth : teams.lanes) * (wide ? 8 : 4);
+    const int64_t bytes = (int64_t)(teams.along ? 1 : teams.lanes) * (wide ? 8 : 4);
     finish_launch(gpu, emitter, variant, "scan.cu",
                   (Grid){group_tiles(&teams) * (look_back ? chunks : 1), BLOCK,
                          team_shared_bytes(&teams, bytes)});

@@ -12,7 +12,7 @@ typedef union FloatBits {
 static double round_tf32(double x) {
     FloatBits value = {.real = (float)x};
     if (isfinite(value.real))
-        value.bits = (value.bits + 0x1000) & ~UINT32_C(0x1fff);
+        value.bits = (value.bits + 0xfff + (value.bits >> 13 & 1)) & ~UINT32_C(0x1fff);
     return value.real;
 }
 

@@ -25,7 +25,7 @@ typedef enum Op {
     OP_ERF,
     OP_SIGMOID,
     OP_MISH,
-    OP_ROUND_TF32, /* To 11 significant bits, ties away from zero. */
+    OP_ROUND_TF32, /* To 11 significant bits, ties to even. */
     OP_NOT,
     OP_ADD,
     OP_SUB,

@@ -20,10 +20,16 @@ typedef struct Convolution {
     int64_t first_tap[MAX_SPATIAL], tap_step[MAX_SPATIAL];
 } Convolution;
 
-/* Whether eager's cuDNN would round this convolution's operands to TF32. */
+/* Rounding must not make a result worse than eager's, so it is kept to where cuDNN was seen to
+ * round too (tests/gpu/cudnn_rounding.py): with many channels, or with 16 and many pixels. */
 static bool rounds_to_tf32(const Call *call) {
+    enum { MANY_CHANNELS = 64, SOME_CHANNELS = 16, MANY_PIXELS = 100000 };
+    const Node *x = call->arg[INPUT].tensor;
+    const int64_t channels = x->shape.dim[1] / max_of(call->arg[GROUPS].integer, 1);
     return call->options->device == BALUN_CUDA && call->options->tf32_convolution &&
-           call->arg[INPUT].tensor->dtype == F32;
+           x->dtype == F32 &&
+           (channels >= MANY_CHANNELS ||
+            (channels >= SOME_CHANNELS && node_elements(x) / x->shape.dim[1] >= MANY_PIXELS));
 }
 
 static Node *contracted(const Convolution *conv) {
@@ -53,10 +59,6 @@ static Node *contracted(const Convolution *conv) {
     Node *y = ir_contract(g, ir_padded_view(g, conv->input, shape, image, (Scalar){0}),
                           ir_view(g, conv->weight, shape, filter), 1 + conv->spatial, conv->tf32);
     return grouped ? merge_with_next(g, y, group) : y;
-}
-
-static int64_t greatest_common_divisor(int64_t a, int64_t b) {
-    return b ? greatest_common_divisor(b, a % b) : a;
 }
 
 /* In a transposed convolution, input i reaches output i * stride - padding + tap * dilation. So

@@ -1,5 +1,6 @@
 #include "plan/contraction.h"
 
+#include "base/integers.h"
 #include "ir/view.h"
 
 Product contraction_as_product(const Node *contraction) {
@@ -33,6 +34,47 @@ static Axes moving(const Affine *row, Axes among) {
 
 static int64_t step_along(const Affine *row, Axes one_or_none) {
     return one_or_none.count ? row->step[one_or_none.axis[0]] : 0;
+}
+
+static int rows_moved_by(const Node *view, int axis, int *last_row) {
+    int count = 0;
+    for (int row = 0; row < view->args[0]->shape.rank; row++) {
+        if (view->view[row].step[axis]) {
+            count++;
+            *last_row = row;
+        }
+    }
+    return count;
+}
+
+Sliding product_sliding(const Product *product, int position) {
+    const Sliding none = {.stride = 1, .dilation = 1};
+    const Node *a = product->a;
+    int row = 0;
+    if (a->kind != NODE_VIEW || rows_moved_by(a, position, &row) != 1)
+        return none;
+    const Axes tap = moving(&a->view[row], product->k);
+    const int64_t stride = a->view[row].step[position], dilation = step_along(&a->view[row], tap);
+    if (tap.count != 1 || stride < 1 || dilation < 1 || rows_moved_by(a, tap.axis[0], &row) != 1)
+        return none;
+    const int64_t unit = greatest_common_divisor(stride, dilation);
+    return (Sliding){AXES(position), tap, stride / unit, dilation / unit};
+}
+
+Node *without_windows(Graph *graph, Node *a, Sliding sliding) {
+    if (!sliding.tap.count)
+        return a;
+    const int position = sliding.position.axis[0], tap = sliding.tap.axis[0];
+    Shape shape = a->shape;
+    shape.dim[position] =
+        (shape.dim[position] - 1) * sliding.stride + (shape.dim[tap] - 1) * sliding.dilation + 1;
+    shape.dim[tap] = 1;
+    Affine index[MAX_RANK];
+    for (int row = 0; row < a->args[0]->shape.rank; row++) {
+        index[row] = a->view[row];
+        index[row].step[position] /= sliding.stride;
+    }
+    return ir_padded_view(graph, a->args[0], shape, index, a->value);
 }
 
 /* A view of four axes: those of `view` in `groups`, which have one axis or none each. */

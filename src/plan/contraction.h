@@ -16,6 +16,18 @@ Product contraction_as_product(const Node *contraction);
 /* The same product with a and b, and so m and n, exchanged. */
 Product product_transposed(Product product);
 
+/* An axis of m along which windows of `a` slide, and the axis of k that runs through a window. */
+typedef struct Sliding {
+    Axes position, tap; /* One axis each, or none if nothing slides. */
+    int64_t stride, dilation;
+} Sliding;
+
+Sliding product_sliding(const Product *product, int position);
+
+/* `a` with each element once: the taps' axis has extent 1, and the positions' axis covers
+ * position * stride + tap * dilation. */
+Node *without_windows(Graph *graph, Node *a, Sliding sliding);
+
 /* An ungrouped convolution along one or two axes, with its padding inside `image`:
  *
  *     result[i, o, y, x] = sum over c, r, s of filter[o, c, r, s] *

@@ -24,7 +24,7 @@ static void add_rnn_steps(Text *text) {
 
 const CudaProgram cuda_programs[] = {
     {"conv2d_mish_mish", "TF32 on mma.sync", "convolve, TF32 on wgmma", CONVOLUTION, true},
-    {"conv2d_mish_mish_in_float32", ON_BOTH("bf16x6 on mma.sync"), CONVOLUTION},
+    {"conv2d_mish_mish_in_float32", "bf16x6 on mma.sync", "patches, bf16x6 on wgmma", CONVOLUTION},
     {"densenet121_transition", ON_BOTH("reduce, gathering"),
      "input x: f32[128, 32, 256, 256]\ninput w: f32[64, 32, 1, 1]\n"
      "input scale: f32[32]\ninput shift: f32[32]\ninput mean: f32[32]\ninput variance: f32[32]\n"

@@ -44,19 +44,11 @@ static long figure(const char *log, const char *words) {
     return strtol(at, NULL, 10);
 }
 
-/* These two take any shape, and their launch bounds trade a few spilt registers for occupancy. */
-static long bytes_allowed_to_spill(const char *variant) {
-    const bool untuned = !strcmp(variant, "contract, bf16x6 on mma.sync") ||
-                         !strcmp(variant, "scan across columns, looking back");
-    return untuned ? 96 : 0;
-}
-
 /* What in the log would make a kernel slow, or NULL. */
-static const char *complaint(const Launch *launch, const char *log) {
-    const long allowed = bytes_allowed_to_spill(launch->variant);
-    if (figure(log, " bytes spill stores") > allowed)
+static const char *complaint(const char *log) {
+    if (figure(log, " bytes spill stores") > 0)
         return "spills registers";
-    if (figure(log, " bytes stack frame") > allowed)
+    if (figure(log, " bytes stack frame") > 0)
         return "keeps an array in local memory";
     if (strstr(log, "serialized") || strstr(log, "injected"))
         return "has its wgmmas serialised";
@@ -72,7 +64,7 @@ static void check_tier(const CudaProgram *program, bool hopper) {
         const Launch *launch = first_launch_of(&schedule, i);
         used |= strstr(launch->variant, variant) != NULL;
         const char *log = compile(arena, hopper, launch);
-        const char *found = complaint(launch, log);
+        const char *found = complaint(log);
         if (found)
             fail(BALUN_INTERNAL, "\"%s\" %s:\n%s", launch->variant, found, log);
     }
@@ -103,7 +95,7 @@ static void test_slow_kernels_are_noticed(void) {
         Arena *arena = case_start("%s", kernels[i][0])->arena;
         const Launch launch =
             handwritten_launch(arena, &(Handwritten){"slow.cu", kernels[i][0], HOPPER, 1, 512});
-        const char *found = complaint(&launch, compile(arena, true, &launch));
+        const char *found = complaint(compile(arena, true, &launch));
         EXPECT(found && strstr(found, kernels[i][1]));
     }
 }

@@ -61,7 +61,7 @@ static void test_thin_products(void) {
         {"", 2, 37, 260, 47, true, true},
         {"", 1, 131, 256, 64, .non_finite = true},
         {"", 1, 40, 300, 20, .tf32 = true},
-        {"thin_threads=128,thin_strips=3,thin_regroup=2", 1, 41, 515, 32},
+        {"thin_threads=128,thin_strips=3", 1, 41, 515, 32},
     };
     CHECK_PRODUCTS(RTX_3090, THIN, cases);
 }
@@ -176,8 +176,55 @@ static void test_tf32_convolutions(void) {
     };
     for (int i = 0; i < COUNT_OF(cases); i++)
         check_convolution(HOPPER, "convolve, TF32 on wgmma", i, cases[i]);
-    check_convolution(A100, THIN, 2, cases[2]);
-    check_convolution(A100, MMA_TF32, 3, cases[3]);
+    check_convolution(A100, "contract by patches, TF32 on mma.sync", 2, cases[2]);
+    check_convolution(A100, MMA_TF32, 3,
+                      (ConvolutionCase){"contract_forms=2", cases[3].image, 35, 3, 1});
+}
+
+#define PATCHES "contract_forms=4,"
+
+static void test_patches(void) {
+    const struct {
+        const char *tuning;
+        Shape image, filters;
+        WindowOptions options;
+        bool channels_last;
+    } cases[] = {
+        {PATCHES "patch_filters=128", SHAPE(2, 16, 10, 34), SHAPE(128, 16, 3, 3), {.tf32 = true}},
+        {PATCHES "patch_filters=96,patch_steps=1",
+         SHAPE(3, 41, 9, 9),
+         SHAPE(100, 41, 3, 3),
+         {.padding = {1, 1}, .tf32 = true}},
+        {PATCHES "patch_fragments=4",
+         SHAPE(2, 3, 37, 70),
+         SHAPE(17, 3, 5, 4),
+         {.stride = {2, 3}, .padding = {2, 0}}},
+        {PATCHES "patch_sides=3", SHAPE(2, 50, 14, 22), SHAPE(33, 50, 3, 3), {.dilation = {2, 3}}},
+        {PATCHES "patch_sides=2",
+         SHAPE(5, 8, 12, 27),
+         SHAPE(64, 8, 2, 7),
+         {.stride = {1, 2}, .dilation = {1, 2}, .tf32 = true}},
+        {PATCHES "patch_sides=1", SHAPE(2, 5, 11, 20), SHAPE(16, 5, 3, 3), {.padding = {1, 1}}},
+        {PATCHES, SHAPE(2, 36, 13, 12), SHAPE(42, 12, 3, 3), {.groups = 3, .tf32 = true}, true},
+        {PATCHES, SHAPE(3, 100, 1, 333), SHAPE(20, 100, 1, 1), {.stride = {1, 2}}, true},
+    };
+    for (int i = 0; i < 2 * COUNT_OF(cases); i++) {
+        const int which = i / 2;
+        const Device *gpu = use_gpu(i % 2 ? RTX_3090 : HOPPER, cases[which].tuning);
+        Case *c = case_start("convolution %d by patches, on tier %d", which, i % 2);
+        const Axes order = cases[which].channels_last ? AXES(0, 2, 3, 1) : AXES(0, 1, 2, 3);
+        Node *image =
+            strided_input(c, F32, cases[which].image, permuted_layout(cases[which].image, order));
+        Node *y = build_convolution(c->graph, image, random_input(c, F32, cases[which].filters),
+                                    cases[which].options);
+        plant_non_finite(c, image);
+        y = build_along(c->graph, OP_ADD, y, random_input(c, F32, SHAPE(y->shape.dim[1])), 1);
+        add_strided_output(c, y, permuted_layout(y->shape, order));
+        check_on_device(c, gpu, "contract by patches");
+    }
+    check_product(HOPPER, "contract by patches",
+                  (ProductCase){PATCHES, 2, 50, 700, 650, false, true, true});
+    check_product(A100, "contract by patches", (ProductCase){PATCHES, 1, 515, 130, 70, true});
 }
 
 typedef struct TeamCase {
@@ -200,7 +247,7 @@ static void test_scan_shapes(void) {
     const char *const rows = "scan along rows, looking back";
     const char *const columns = "scan across columns, looking back";
     const TeamCase cases[] = {
-        {"", rows, REDUCE_SUM, F32, SHAPE(2, 16384), 1},
+        {"", rows, REDUCE_SUM, F32, SHAPE(2, 32768), 1},
         {"team=4,team_depth=1", rows, REDUCE_SUM, F32, SHAPE(3, 301), 1, true},
         {"team=64,team_depth=1,scan_blocks=99", rows, REDUCE_SUM, I64, SHAPE(5, 4227), 1},
         {"team=2,team_depth=2", rows, REDUCE_MAX, F32, SHAPE(130, 64), 1, true},
@@ -269,6 +316,6 @@ int main(int argc, char **argv) {
     return RUN_TESTS(argc, argv, TEST(test_thin_products), TEST(test_every_mma_tile),
                      TEST(test_split_products), TEST(test_wgmma_products),
                      TEST(test_identity_is_exact), TEST(test_long_sums_do_not_drift),
-                     TEST(test_tf32_convolutions), TEST(test_scan_shapes),
+                     TEST(test_tf32_convolutions), TEST(test_patches), TEST(test_scan_shapes),
                      TEST(test_reduction_shapes), TEST(test_loop_spreads));
 }

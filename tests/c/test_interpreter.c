@@ -58,8 +58,8 @@ static void test_narrow_types(void) {
                     VALUES(2048, 1, -65504, -.5));
     expect_elements(c, build_with_number(c->graph, OP_MUL, halves, 2),
                     VALUES(4096, 0x1p-23, -INFINITY, -3));
-    Node *tie = given(c, F32, SHAPE(1, 1), VALUES(2049));
-    expect_elements(c, build_matmul(c->graph, tie, tie, true), VALUES(2050 * 2050));
+    Node *tie = given(c, F32, SHAPE(1, 1), VALUES(2051));
+    expect_elements(c, build_matmul(c->graph, tie, tie, true), VALUES(2052 * 2052));
 }
 
 static void test_loop(void) {

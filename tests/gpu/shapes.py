@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
-from balun.tools.problems import find_problems
 from torch import nn
+
+from balun.tools.problems import find_problems
 
 PORTABLE = "portable"  # Stands for BALUN_CUDA_TIER=sm_80 among the values of BALUN_CUDA_TUNE.
 
@@ -34,9 +35,10 @@ def layers(make, *shapes, choices=""):
     return Shape(lambda: (make(), [torch.rand(shape) for shape in shapes]), choices)
 
 
-def convolution(shape, filters, size, *after, choices="", **options):
+def convolution(shape, filters, size, *after, choices=PATCHES, **options):
     def make():
-        return nn.Sequential(nn.Conv2d(shape[1], filters, size, **options), *after)
+        kind = getattr(nn, f"Conv{len(shape) - 2}d")
+        return nn.Sequential(kind(shape[1], filters, size, **options), *after)
 
     return layers(make, shape, choices=choices)
 
@@ -77,9 +79,22 @@ def alternating(x):
     return x
 
 
-THIN = "thin_regroup=2 thin_threads=128,thin_resident=4 thin_resident=3 thin_strips=2"
-SCAN = "team_depth=2 team_depth=8,scan_resident=2 scan_resident=5 scan_blocks=100000"
-COLUMNS = "team_depth=4 team_depth=16,scan_resident=2 team=8 team=4 scan_blocks=100000"
+THIN = "thin_threads=128,thin_resident=4 thin_resident=3"
+SCAN = "team_depth=4 team_depth=16,scan_resident=2 scan_resident=4 scan_blocks=100000"
+COLUMNS = "team_depth=8 team_depth=16,scan_resident=2 team=8 scan_blocks=100000"
+PATCHES = " ".join(
+    f"contract_forms=4,{choice}"
+    for choice in [
+        "patch_sides=2",
+        "patch_fragments=1",
+        "patch_fragments=2",
+        "patch_fragments=4",
+        "patch_filters=64",
+        "patch_filters=128,patch_fragments=2",
+        "patch_steps=2",
+        "patch_width=64",
+    ]
+)
 REDUCE = "team_depth=2 team_depth=8 reduce_blocks=8 reduce_blocks=128"
 TILES = " ".join(f"mma_tile={tile}" for tile in range(1, 6))
 CLUSTERS = " ".join(
@@ -89,7 +104,9 @@ CLUSTERS = " ".join(
 )
 
 SHAPES = {
-    "conv2d-mish-mish": workload("conv2d-mish-mish", f"{PORTABLE} convolve_band=1 convolve_band=6"),
+    "conv2d-mish-mish": workload(
+        "conv2d-mish-mish", f"{PORTABLE} convolve_band=1 convolve_band=6 {PATCHES}"
+    ),
     "conv2d-mish-mish, no TF32": workload("conv2d-mish-mish", tf32=False),
     "densenet121-transition": workload("densenet121-transition", f"{THIN} {REDUCE} thin_strips=4"),
     "cumsum-reverse": workload("cumsum-reverse", SCAN),
@@ -99,9 +116,13 @@ SHAPES = {
         "mma_tile=2,mma_splits=4 mma_tile=5,mma_splits=2",
     ),
     "tall-skinny-matmul": workload(
-        "tall-skinny-matmul", f"{THIN} thin_rows=64 thin_rows=128 thin_rows=128,thin_regroup=2"
+        "tall-skinny-matmul",
+        f"{THIN} thin_rows=32 thin_rows=48 thin_rows=128 thin_rows=32,thin_strips=2 "
+        "thin_rows=32,thin_resident=3 thin_threads=512,thin_resident=1",
     ),
-    "matmul 1024": program(torch.mm, (1024, 1024), (1024, 1024), choices=TILES),
+    "matmul 1024": program(
+        torch.mm, (1024, 1024), (1024, 1024), choices=f"{TILES} contract_forms=2"
+    ),
     "matmul 4096": program(
         torch.mm, (4096, 4096), (4096, 4096), choices=f"{PORTABLE} wgmma_band=8 wgmma_band=32"
     ),
@@ -110,11 +131,24 @@ SHAPES = {
         lambda a, b: F.gelu((a - 0.5).t() @ b.t()), (5003, 4099), (4501, 5003)
     ),
     "matmul k=48, odd": program(lambda a, b: (a @ b.t()).relu(), (20001, 48), (15004, 48)),
-    "linear, batch 16": layers(lambda: nn.Linear(8192, 8192), (16, 8192)),
+    "linear, batch 16": layers(
+        lambda: nn.Linear(8192, 8192), (16, 8192), choices="contract_forms=2"
+    ),
     "conv padded, ReLU": convolution((128, 64, 56, 56), 64, 3, nn.ReLU(), padding=1),
     "conv 128 channels, SiLU": convolution((32, 128, 95, 101), 128, 3, nn.SiLU(), padding=1),
     "conv 256 channels": convolution((64, 256, 28, 28), 256, 3, nn.ReLU(), padding=1),
     "conv 5x5, stride 2": convolution((32, 32, 128, 128), 96, 5, nn.GELU(), stride=2),
+    "conv 8 channels": convolution((128, 8, 128, 128), 64, 3, nn.Hardswish()),
+    "conv 3 channels, 7x7": convolution((128, 3, 224, 224), 64, 7, stride=2, padding=3),
+    "conv 5x7": convolution((8, 64, 256, 256), 128, (5, 7)),
+    "conv 1x1": convolution((64, 256, 56, 56), 128, 1, nn.ReLU()),
+    "conv 1-D": convolution((32, 64, 32768), 128, 3),
+    "conv 3-D": convolution((16, 32, 32, 64, 64), 64, 3, nn.Mish()),
+    "conv 3-D, 3 channels": convolution((128, 3, 16, 64, 64), 16, 3, nn.Tanh()),
+    "conv depthwise": convolution((16, 64, 256, 256), 64, 3, groups=64, choices=""),
+    "linear, batch 128": layers(lambda: nn.Linear(16384, 16384), (128, 16384), choices=PATCHES),
+    "max pool": layers(lambda: nn.MaxPool2d(3, 2, 1), (64, 64, 224, 224)),
+    "transpose": program(lambda x: x.t().contiguous(), (16384, 16384)),
     "transition, eval": layers(lambda: transition(48, 96), (64, 48, 200, 200)),
     "LSTM": layers(lambda: Recurrent(nn.LSTMCell(128, 256)), (40, 16, 128), (16, 256)),
     "GRU": layers(lambda: Recurrent(nn.GRUCell(100, 150)), (30, 5, 100), (5, 150)),
@@ -128,7 +162,7 @@ SHAPES = {
     "sum, odd rows": program(lambda x: x.sum(1), (1 << 18, 1001), choices="team_depth=16"),
     "sum, long rows": program(lambda x: x.sum(1), (4, 1 << 26), choices=REDUCE),
     "sum, columns": program(lambda x: x.sum(0), (16384, 16384), choices=COLUMNS),
-    "variance, few columns": program(lambda x: x.var(0), (1 << 22, 64)),
+    "variance, few columns": program(lambda x: x.var(0), (1 << 22, 64), choices=f"{REDUCE} team=8"),
     "argmax, rows": program(lambda x: x.argmax(1), (16384, 16384)),
     "pointwise": program(lambda x: x * 2, (1 << 28,), choices="map_items=2 map_items=4"),
     "many small kernels": program(alternating, (64, 64)),

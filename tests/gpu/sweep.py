@@ -16,11 +16,12 @@ import tempfile
 from contextlib import contextmanager
 from functools import partial
 
-import balun
 import torch
+from shapes import PORTABLE, SHAPES
+
+import balun
 from balun.tools.correctness import Reference
 from balun.tools.timing import L2_FLUSH_BYTES, cuda_trial
-from shapes import PORTABLE, SHAPES
 
 SECONDS_A_TURN = 30
 
@@ -33,6 +34,7 @@ def turn_on_gpu(lock_path):
         try:
             yield
             torch.cuda.synchronize()
+            torch.cuda.empty_cache()
         finally:
             signal.alarm(0)
 
@@ -44,7 +46,7 @@ def milliseconds(call, flush):
 
 
 def choose(choice):
-    os.environ["BALUN_CUDA_TIER"] = "sm_80" if choice == PORTABLE else ""
+    os.environ["BALUN_CUDA_TIER"] = "sm_80" if PORTABLE in choice else ""
     os.environ["BALUN_CUDA_TUNE"] = choice
 
 
@@ -75,13 +77,12 @@ def sweep(name, defaults_only, lock_path, results_path):
             row["kernel_ms"] = [
                 milliseconds(partial(segment.run_kernel, i), flush) for i in range(len(kernels))[:6]
             ]
+            segment.run_kernel.segment.cache.clear()
+            del recording, segment
         row["bytes"] = sum(kernel["bytes"] for kernel in kernels if not kernel["conditional"])
         row["variants"] = [launch["variant"] for kernel in kernels for launch in kernel["launches"]]
         with open(results_path, "a") as results:
             print(json.dumps(row), file=results)
-        segment.run_kernel.segment.cache.clear()
-        del recording, segment
-        torch.cuda.empty_cache()
 
 
 def print_table(rows):
@@ -101,7 +102,7 @@ def main():
     parser.add_argument("results", help="the file of JSON lines to write")
     parser.add_argument("--only", default="", help="a regular expression for the shapes' names")
     parser.add_argument("--defaults", action="store_true", help="try no other tile choices")
-    parser.add_argument("--jobs", type=int, default=min(12, os.cpu_count()))
+    parser.add_argument("--jobs", type=int, default=min(10, os.cpu_count()))
     options = parser.parse_args()
     names = [name for name in SHAPES if re.search(options.only, name)]
     open(options.results, "w").close()

@@ -35,8 +35,8 @@ INLINE bool is_nan(u32 bits) {
 
 INLINE void conversions(const Thread &thread) {
     CHECK(tf32_bits(thread.opaque(0x3f800fff)), 0x3f800000);
-    CHECK(tf32_bits(thread.opaque(0x3f801000)), 0x3f802000);
-    CHECK(tf32_bits(thread.opaque(0xbf801000)), 0xbf802000);
+    CHECK(tf32_bits(thread.opaque(0x3f801000)), 0x3f800000);
+    CHECK(tf32_bits(thread.opaque(0xbf803000)), 0xbf804000);
     CHECK(tf32_bits(thread.opaque(0x00003000)), 0x00004000);
     CHECK(tf32_bits(thread.opaque(0xff800000)), 0xff800000);
     CHECK(tf32_bits(thread.opaque(0x7f7fffff)), 0x7f800000);

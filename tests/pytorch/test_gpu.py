@@ -1,8 +1,9 @@
 """What only a GPU can show: streams, graphs, devices and the tensor cores' precision."""
 
-import balun
 import pytest
 import torch
+
+import balun
 from balun.tools.correctness import assert_right
 
 pytestmark = pytest.mark.cuda

@@ -32,6 +32,8 @@ void sim_set_registers(int count, int grows);
 
 void sim_load(void *to, const void *global, int bytes);
 void sim_store(void *global, const void *from, int bytes);
+void sim_copy_async(void *shared, const void *global);
+void sim_await_copies(void);
 u64 sim_peek(const u64 *global);
 void sim_post(u64 *global, u64 word);
 u32 sim_shared_address(const void *shared);

@@ -17,7 +17,8 @@ enum {
     NAMED_BARRIERS = 16,
     MOST_MBARRIERS = 64,
     SHARED_BASE = 1024, /* The address at which a block's own shared memory starts. */
-    POISON = 0xff,      /* Reads as NaN. */
+    MOST_COPIES = 128,
+    POISON = 0xff, /* Reads as NaN. */
 };
 
 /* Threads wait for one of these to change. */
@@ -37,6 +38,11 @@ typedef struct Thread {
     Event seen;
     const char *awaited;
     int vain_peeks;
+    int copy_count; /* Of copy_async, not yet awaited. */
+    struct {
+        void *to;
+        const void *from;
+    } copies[MOST_COPIES];
 } Thread;
 
 typedef struct Warp {

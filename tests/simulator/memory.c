@@ -80,6 +80,21 @@ void sim_store(void *global, const void *from, int bytes) {
     memcpy(global, from, (size_t)bytes);
 }
 
+void sim_copy_async(void *shared, const void *global) {
+    check_shared(shared, 16, 16, "copy_async");
+    check_global(global, 16, 16, "copy_async");
+    if (running->copy_count == MOST_COPIES)
+        fault("a thread has more than %d copies in flight", MOST_COPIES);
+    running->copies[running->copy_count].to = memset(shared, POISON, 16);
+    running->copies[running->copy_count++].from = global;
+}
+
+void sim_await_copies(void) {
+    for (int i = 0; i < running->copy_count; i++)
+        memcpy(running->copies[i].to, running->copies[i].from, 16);
+    running->copy_count = 0;
+}
+
 u32 sim_shared_address(const void *shared) {
     check_shared(shared, 0, 1, "shared_address");
     return SHARED_BASE + (u32)((const char *)shared - sim_place.shared);

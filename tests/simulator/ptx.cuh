@@ -98,6 +98,13 @@ template <int COUNT> INLINE void store_words_if(bool live, void *p, const u32 (&
         sim_store(p, w, sizeof w);
 }
 
+INLINE void copy_async(void *to, const void *from) {
+    sim_copy_async(to, from);
+}
+INLINE void await_copies() {
+    sim_await_copies();
+}
+
 INLINE u64 peek(const u64 *p) {
     return sim_peek(p);
 }
@@ -122,7 +129,8 @@ INLINE float smaller(float a, float b) {
 }
 
 INLINE u32 tf32_bits(float x) {
-    return x != x ? 0x7fffe000 : (__builtin_bit_cast(u32, x) + 0x1000) & 0xffffe000;
+    const u32 bits = __builtin_bit_cast(u32, x);
+    return x != x ? 0x7fffe000 : (bits + 0xfff + (bits >> 13 & 1)) & 0xffffe000;
 }
 
 INLINE u32 bf16_bits(float x) {

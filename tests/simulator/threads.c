@@ -225,7 +225,7 @@ static void start_block(Block *block) {
             *thread = create_thread(warp, index);
         (*thread)->started = (*thread)->finished = false;
         (*thread)->event = NULL;
-        (*thread)->vain_peeks = 0;
+        (*thread)->vain_peeks = (*thread)->copy_count = 0;
     }
     for (Warp *warp = block->warps; warp < block->warps + warps_per_block(); warp++) {
         warp->block = block;

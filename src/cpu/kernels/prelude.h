@@ -77,7 +77,7 @@ INLINE vf v_round_bf16(vf a) {
     return (vf)bf16_bits(a);
 }
 INLINE vf v_round_tf32(vf a) {
-    return v_where(a != a, a, (vf)(((vu)a + 0x1000) & 0xffffe000));
+    return v_where(a != a, a, (vf)(((vu)a + 0xfff + ((vu)a >> 13 & 1)) & 0xffffe000));
 }
 
 INLINE vb b_not(vb a) {

@@ -9,7 +9,7 @@
 constexpr int TILE_K = 32;
 constexpr int WARP_M = TILE_M / WARPS_M, WARP_N = TILE_N / (THREADS / WARP / WARPS_M);
 constexpr int FRAGMENTS_M = WARP_M / 16, FRAGMENTS_N = WARP_N / 8;
-constexpr int PLANE_WORDS = TF32 ? TILE_K : TILE_K / 2, USED_PLANES = TF32 ? 1 : PLANES;
+constexpr int PLANE_WORDS = TF32 ? TILE_K : TILE_K / 2;
 constexpr int PITCH = USED_PLANES * PLANE_WORDS + 4; /* Eight rows cover all the banks. */
 
 struct Shared {
@@ -106,8 +106,9 @@ INLINE void put_pair(const Args *args, idx split, idx batch, idx m, idx n, const
     store(args, batch, m, n, live_lanes<N, 2>(n, m < M), pair);
 #else
     if (m < M && n < N)
-        ((Vector<float, 2> *)PARTIALS)[(((i64)split * BATCH + batch) * M + m) * pieces(N, 2) +
-                                       n / 2] = {{pair[0], pair[1]}};
+        ((Vector<float, 2> *)
+             PARTIALS)[(((i64)split * BATCH + batch) * M + m) * pieces(N, 2) + n / 2] = {
+            {pair[0], pair[1]}};
 #endif
 }
 
@@ -117,7 +118,8 @@ KERNEL(RESIDENT_BLOCKS) {
     constexpr idx tiles_m = pieces(M, TILE_M), tiles_n = pieces(N, TILE_N);
     constexpr idx k_share = pieces(pieces(K, TILE_K), SPLITS) * TILE_K;
     /* The shorter side varies fastest, so the larger operand is fetched from memory once. */
-    const idx tile = block_index() % (tiles_m * tiles_n), rest = block_index() / (tiles_m * tiles_n);
+    const idx tile = block_index() % (tiles_m * tiles_n),
+              rest = block_index() / (tiles_m * tiles_n);
     const idx tile_m = (tiles_m < tiles_n ? tile % tiles_m : tile / tiles_n) * TILE_M;
     const idx tile_n = (tiles_m < tiles_n ? tile / tiles_m : tile % tiles_n) * TILE_N;
     const idx split = rest % SPLITS, batch = rest / SPLITS;
@@ -140,7 +142,7 @@ KERNEL(RESIDENT_BLOCKS) {
             a.fetch(args, batch, tile_m, k + TILE_K);
             b.fetch(args, batch, tile_n, k + TILE_K);
         }
-        UNROLL
+        NO_UNROLL
         for (int word = 0; word < PLANE_WORDS; word += 8)
             multiply(shared, warp_m, warp_n, word, sums);
     }

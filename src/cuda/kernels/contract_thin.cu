@@ -13,7 +13,7 @@ constexpr int STEPS = pieces(K, 16), WARPS = THREADS / WARP;
 constexpr int TILE_N = WARPS * 32 * STRIPS;
 
 struct Shared {
-    Vector<u32, 2 * STEPS == 2 ? 2 : 4> a[TILE_M / 8][PLANES][pieces(STEPS, 2)][WARP];
+    Vector<u32, STEPS == 1 ? 2 : 4> a[TILE_M / 8][PLANES][pieces(STEPS, 2)][WARP];
 };
 
 INLINE void stage_rows(const Args *args, Shared &shared, idx batch, idx tile_m) {
@@ -105,20 +105,12 @@ KERNEL(RESIDENT_BLOCKS) {
         load_columns(args, batch, first_n + lane / 4 * 4, b);
         if (strip == 0)
             sync_block();
-        _Pragma("unroll 2")
-        for (int band = 0; band < TILE_M / 8; band++) {
+        _Pragma("unroll 2") for (int band = 0; band < TILE_M / 8; band++) {
             float sums[2][4];
             multiply_band(shared, band, b, sums);
             UNROLL
             for (int row = 0; row < 2; row++) {
-#if REGROUP
-                UNROLL
-                for (float &sum : sums[row])
-                    sum = shuffle(sum, lane % 8 * 4 + lane / 8);
-                const idx m = tile_m + 8 * band + lane / 8 * 2 + row, n = first_n + lane % 8 * 4;
-#else
                 const idx m = tile_m + 8 * band + lane % 4 * 2 + row, n = first_n + lane / 4 * 4;
-#endif
                 store(args, batch, m, n, live_lanes<N, 4>(n, m < M), sums[row]);
             }
         }

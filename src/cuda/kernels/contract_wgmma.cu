@@ -11,7 +11,7 @@
 constexpr int TILE_M = 128, TILE_N = 256, HALF_N = TILE_N / 2;
 constexpr idx SLABS = pieces(K, 32), TILES_M = pieces(M, TILE_M), TILES_N = pieces(N, TILE_N);
 
-template <int ROWS> using Slab = Vector<u32, 4>[PLANES][4][ROWS];
+template <int ROWS> using Slab = Group[PLANES][4][ROWS];
 
 struct Shared {
     Slab<TILE_M> a[STAGES];
@@ -50,7 +50,8 @@ INLINE void multiply_slab(const Slab<TILE_M> &slab_a, const Slab<TILE_N> &slab_b
     u32 a[PLANES][2][4];
     UNROLL
     for (int i = 0; i < PLANES * 2; i++)
-        load_matrices(a[i / 2][i % 2], &slab_a[i / 2][i % 2 * 2 + lane / 16][first_row + lane % 16]);
+        load_matrices(a[i / 2][i % 2],
+                      &slab_a[i / 2][i % 2 * 2 + lane / 16][first_row + lane % 16]);
     const u64 b = matrix_descriptor(slab_b, sizeof slab_b[0][0]);
     UNROLL
     for (int half = 0; half < 2; half++) {

@@ -9,14 +9,15 @@
  * wgmma's N: one image row adds to three output rows, and the oldest of them is then complete.
  *
  * One warpgroup runs the load hook and fills a ring. Two others own 64 positions each and take
- * turns at the tensor cores, so that the store hook of one always runs under the other's products. */
+ * turns at the tensor cores, so that the store hook of one always runs under the other's products.
+ */
 #include "cuda/kernels/ring.cuh"
 
 constexpr int STRIP = 2 * 64, HALO = TAPS / 2 * 2;
 constexpr int PITCH = STRIP + 8; /* Four channels of 16 pixels fall on different banks. */
 constexpr int CHUNKS = pieces(CHANNELS, CHUNK), STEPS = CHUNK / 8; /* A stage is CHUNK channels. */
 constexpr int ROW_SUMS = OUTPUTS / 2;                              /* Per thread. */
-constexpr idx SPAN = pieces(WIDTH, 2) * 2, BANDS = pieces(IMAGES * SPAN, STRIP * BAND);
+constexpr idx SPAN = pieces(WIDTH, 2) * 2, BANDS = pieces(IMAGES * SPAN, STRIP *BAND);
 constexpr int GROUPS = pieces(FILTERS, OUTPUTS);
 enum { FIRST_TURN = 1 }; /* Named barriers: one for each consumer. */
 
@@ -48,14 +49,14 @@ struct Share {
 
 INLINE void stage_filters(const Args *args, Shared &shared, int first_filter) {
     constexpr int channels = CHUNKS * CHUNK;
-    _Pragma("unroll 2")
-    for (int i = thread_index(); i < OUTPUTS * channels; i += THREADS) {
+    _Pragma("unroll 2") for (int i = thread_index(); i < OUTPUTS * channels; i += THREADS) {
         const int output = i / 4 % OUTPUTS, channel = i / (4 * OUTPUTS) * 4 + i % 4;
         const bool live = first_filter + output < FILTERS && channel < CHANNELS;
         UNROLL
         for (int tap = 0; tap < 3 * TAPS; tap++) {
             float weight;
-            load_filter(args, first_filter + output, channel, tap / TAPS, tap % TAPS, live, &weight);
+            load_filter(args, first_filter + output, channel, tap / TAPS, tap % TAPS, live,
+                        &weight);
             shared.filters[channel / 8][tap % TAPS][channel / 4 % 2]
                           [(2 - tap / TAPS) * OUTPUTS + output][channel % 4] =
                 live ? tf32_bits(weight) : 0;
@@ -150,7 +151,8 @@ INLINE void store_row(const Args *args, const Share &share, idx row, int own,
     for (int i = 0; i < ROW_SUMS / 2; i++) {
         const int filter = share.first_filter + i / 2 * 8 + thread_index() % 4 * 2 + i % 2;
         const float pair[2] = {sums[i / 2 * 4 + i % 2], sums[i / 2 * 4 + i % 2 + 2]};
-        store(args, image, filter, y, x, FILTERS % OUTPUTS == 0 || filter < FILTERS ? live : 0, pair);
+        store(args, image, filter, y, x, FILTERS % OUTPUTS == 0 || filter < FILTERS ? live : 0,
+              pair);
     }
 }
 

@@ -10,7 +10,7 @@
 
 constexpr int SLICE = THREADS / PARTS * OWNED;
 constexpr int K_QUADS = pieces(WIDTH, 4 * PARTS), COPIES = PARTS / OWNED;
-constexpr int OPERAND = GATES ? at_least(K_QUADS * 4 * PARTS, SLICES * SLICE) : 4;
+constexpr int OPERAND = GATES ? at_least(K_QUADS * 4 * PARTS, SLICES *SLICE) : 4;
 
 typedef Vector<float, 4> Quad;
 

@@ -16,8 +16,12 @@ typedef i64 vl;
 typedef mask vb;
 
 #define PACK(type, name) type name[HOOK_LANES] = {}
-#define EACH_LANE() UNROLL for (int lane = 0; lane < HOOK_LANES; lane++)
-#define FOR_LANES(live) EACH_LANE() if ((live) >> lane & 1)
+#define EACH_LANE()                                                                                \
+    UNROLL                                                                                         \
+    for (int lane = 0; lane < HOOK_LANES; lane++)
+#define FOR_LANES(live)                                                                            \
+    EACH_LANE ()                                                                                   \
+        if ((live) >> lane & 1)
 #define LANE(pack) (pack)[lane]
 #define ARGUMENT(type, array) (array)[lane]
 #define RETURN(type, array, value) (array)[lane] = (value)
@@ -28,9 +32,15 @@ typedef mask vb;
 
 enum { WARP = 32 };
 
-INLINE constexpr int at_most(int a, int b) { return a < b ? a : b; }
-INLINE constexpr int at_least(int a, int b) { return a > b ? a : b; }
-INLINE constexpr i64 pieces(i64 whole, i64 piece) { return (whole + piece - 1) / piece; }
+INLINE constexpr int at_most(int a, int b) {
+    return a < b ? a : b;
+}
+INLINE constexpr int at_least(int a, int b) {
+    return a > b ? a : b;
+}
+INLINE constexpr i64 pieces(i64 whole, i64 piece) {
+    return (whole + piece - 1) / piece;
+}
 
 /* The live lanes of a hook call at `start`, a multiple of COUNT, along a coordinate of EXTENT. */
 template <i64 EXTENT, int COUNT> INLINE lanes_t live_lanes(idx start, bool others_live = true) {
@@ -145,54 +155,140 @@ INLINE void store_lanes(const V (&pack)[COUNT], T *p, lanes_t live) {
 #define STORE(pack, dtype, p, stride, width, live)                                                 \
     store_lanes<write_##dtype, stride, width>(pack, p, live)
 
-INLINE vb b_not(vb a) { return !a; }
-INLINE vb b_and(vb a, vb b) { return a & b; }
-INLINE vb b_or(vb a, vb b) { return a | b; }
-INLINE vb b_xor(vb a, vb b) { return a ^ b; }
-INLINE vb b_where(vb condition, vb a, vb b) { return condition ? a : b; }
+INLINE vb b_not(vb a) {
+    return !a;
+}
+INLINE vb b_and(vb a, vb b) {
+    return a & b;
+}
+INLINE vb b_or(vb a, vb b) {
+    return a | b;
+}
+INLINE vb b_xor(vb a, vb b) {
+    return a ^ b;
+}
+INLINE vb b_where(vb condition, vb a, vb b) {
+    return condition ? a : b;
+}
 
 /* The elementary functions are those of CUDA's maths library, as eager's are. */
-INLINE vf v_neg(vf a) { return -a; }
-INLINE vf v_abs(vf a) { return fabsf(a); }
-INLINE vf v_floor(vf a) { return floorf(a); }
-INLINE vf v_ceil(vf a) { return ceilf(a); }
-INLINE vf v_trunc(vf a) { return truncf(a); }
-INLINE vf v_round(vf a) { return rintf(a); }
-INLINE vf v_sqrt(vf a) { return sqrtf(a); }
-INLINE vf v_rsqrt(vf a) { return rsqrtf(a); }
-INLINE vf v_exp(vf a) { return expf(a); }
-INLINE vf v_expm1(vf a) { return expm1f(a); }
-INLINE vf v_log(vf a) { return logf(a); }
-INLINE vf v_log1p(vf a) { return log1pf(a); }
-INLINE vf v_sin(vf a) { return sinf(a); }
-INLINE vf v_cos(vf a) { return cosf(a); }
-INLINE vf v_tanh(vf a) { return tanhf(a); }
-INLINE vf v_erf(vf a) { return erff(a); }
-INLINE vf v_add(vf a, vf b) { return a + b; }
-INLINE vf v_sub(vf a, vf b) { return a - b; }
-INLINE vf v_mul(vf a, vf b) { return a * b; }
-INLINE vf v_div(vf a, vf b) { return a / b; }
-INLINE vf v_rem(vf a, vf b) { return fmodf(a, b); }
-INLINE vf v_pow(vf a, vf b) { return powf(a, b); }
-INLINE vf v_max(vf a, vf b) { return larger(a, b); }
-INLINE vf v_min(vf a, vf b) { return smaller(a, b); }
-INLINE vb v_eq(vf a, vf b) { return a == b; }
-INLINE vb v_ne(vf a, vf b) { return a != b; }
-INLINE vb v_lt(vf a, vf b) { return a < b; }
-INLINE vb v_le(vf a, vf b) { return a <= b; }
-INLINE vf v_fma(vf a, vf b, vf c) { return fmaf(a, b, c); }
-INLINE vf v_where(vb condition, vf a, vf b) { return condition ? a : b; }
-INLINE vf v_from_mask(vb a) { return a ? 1.0f : 0.0f; }
-INLINE vf v_round_f16(vf a) { return float_from_f16(f16_from_float(a)); }
-INLINE vf v_round_bf16(vf a) { return float_from_bits(bf16_pair(0, a)); }
-INLINE vf v_round_tf32(vf a) { return float_from_bits(tf32_bits(a)); }
+INLINE vf v_neg(vf a) {
+    return -a;
+}
+INLINE vf v_abs(vf a) {
+    return fabsf(a);
+}
+INLINE vf v_floor(vf a) {
+    return floorf(a);
+}
+INLINE vf v_ceil(vf a) {
+    return ceilf(a);
+}
+INLINE vf v_trunc(vf a) {
+    return truncf(a);
+}
+INLINE vf v_round(vf a) {
+    return rintf(a);
+}
+INLINE vf v_sqrt(vf a) {
+    return sqrtf(a);
+}
+INLINE vf v_rsqrt(vf a) {
+    return rsqrtf(a);
+}
+INLINE vf v_exp(vf a) {
+    return expf(a);
+}
+INLINE vf v_expm1(vf a) {
+    return expm1f(a);
+}
+INLINE vf v_log(vf a) {
+    return logf(a);
+}
+INLINE vf v_log1p(vf a) {
+    return log1pf(a);
+}
+INLINE vf v_sin(vf a) {
+    return sinf(a);
+}
+INLINE vf v_cos(vf a) {
+    return cosf(a);
+}
+INLINE vf v_tanh(vf a) {
+    return tanhf(a);
+}
+INLINE vf v_erf(vf a) {
+    return erff(a);
+}
+INLINE vf v_add(vf a, vf b) {
+    return a + b;
+}
+INLINE vf v_sub(vf a, vf b) {
+    return a - b;
+}
+INLINE vf v_mul(vf a, vf b) {
+    return a * b;
+}
+INLINE vf v_div(vf a, vf b) {
+    return a / b;
+}
+INLINE vf v_rem(vf a, vf b) {
+    return fmodf(a, b);
+}
+INLINE vf v_pow(vf a, vf b) {
+    return powf(a, b);
+}
+INLINE vf v_max(vf a, vf b) {
+    return larger(a, b);
+}
+INLINE vf v_min(vf a, vf b) {
+    return smaller(a, b);
+}
+INLINE vb v_eq(vf a, vf b) {
+    return a == b;
+}
+INLINE vb v_ne(vf a, vf b) {
+    return a != b;
+}
+INLINE vb v_lt(vf a, vf b) {
+    return a < b;
+}
+INLINE vb v_le(vf a, vf b) {
+    return a <= b;
+}
+INLINE vf v_fma(vf a, vf b, vf c) {
+    return fmaf(a, b, c);
+}
+INLINE vf v_where(vb condition, vf a, vf b) {
+    return condition ? a : b;
+}
+INLINE vf v_from_mask(vb a) {
+    return a ? 1.0f : 0.0f;
+}
+INLINE vf v_round_f16(vf a) {
+    return float_from_f16(f16_from_float(a));
+}
+INLINE vf v_round_bf16(vf a) {
+    return float_from_bits(bf16_pair(0, a));
+}
+INLINE vf v_round_tf32(vf a) {
+    return float_from_bits(tf32_bits(a));
+}
 
 /* Results that would be subnormal are zero. */
-INLINE vf v_sigmoid(vf a) { return fast_reciprocal(1 + expf(-a)); }
+INLINE vf v_sigmoid(vf a) {
+    return fast_reciprocal(1 + expf(-a));
+}
 
-INLINE vf v_exp_bounded(vf a) { return fast_exp2(a * 0x1.715476p0f); }
-INLINE vf v_ratio(vf a, vf b) { return a * fast_reciprocal(b); }
-INLINE vf v_at_most(vf a, vf limit) { return fminf(a, limit); }
+INLINE vf v_exp_bounded(vf a) {
+    return fast_exp2(a * 0x1.715476p0f);
+}
+INLINE vf v_ratio(vf a, vf b) {
+    return a * fast_reciprocal(b);
+}
+INLINE vf v_at_most(vf a, vf limit) {
+    return fminf(a, limit);
+}
 
 #include "emit/kernels/math.h"
 

@@ -20,9 +20,15 @@
 typedef unsigned u32;
 typedef unsigned long long u64;
 
-INLINE int thread_index() { return (int)threadIdx.x; }
-INLINE int block_index() { return (int)blockIdx.x; }
-INLINE int block_count() { return (int)gridDim.x; }
+INLINE int thread_index() {
+    return (int)threadIdx.x;
+}
+INLINE int block_index() {
+    return (int)blockIdx.x;
+}
+INLINE int block_count() {
+    return (int)gridDim.x;
+}
 
 /* SHARED_BYTES bytes, aligned to 128. */
 INLINE void *shared_memory() {
@@ -30,10 +36,16 @@ INLINE void *shared_memory() {
     return block_memory;
 }
 
-INLINE u32 shared_address(const void *p) { return (u32)__cvta_generic_to_shared(p); }
+INLINE u32 shared_address(const void *p) {
+    return (u32)__cvta_generic_to_shared(p);
+}
 
-INLINE void sync_block() { __syncthreads(); }
-INLINE void sync_warp() { __syncwarp(); }
+INLINE void sync_block() {
+    __syncthreads();
+}
+INLINE void sync_warp() {
+    __syncwarp();
+}
 
 /* Barrier `id`, from 1, opens once `threads` have arrived or are waiting. */
 INLINE void named_barrier_wait(int id, int threads) {
@@ -45,7 +57,9 @@ INLINE void named_barrier_arrive(int id, int threads) {
 }
 
 /* The `word` of another lane. The whole warp takes part. */
-INLINE u32 shuffle_word(u32 word, int lane) { return __shfl_sync(0xffffffff, word, lane); }
+INLINE u32 shuffle_word(u32 word, int lane) {
+    return __shfl_sync(0xffffffff, word, lane);
+}
 
 /* Predicated, so that a hook is straight-line code whose loads can all be in flight at once. The
  * words keep their values unless `live`. The memory must not change during the launch. */
@@ -88,6 +102,16 @@ INLINE void store_words_if(bool live, void *p, const u32 (&w)[4]) {
                  : "memory");
 }
 
+/* 16 aligned bytes from global to shared memory, which arrive by the thread's next await_copies. */
+INLINE void copy_async(void *to, const void *from) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(to)), "l"(from)
+                 : "memory");
+}
+
+INLINE void await_copies() {
+    asm volatile("cp.async.wait_all;" ::: "memory");
+}
+
 /* One word that another block writes, or reads, during the launch. */
 INLINE u64 peek(const u64 *p) {
     u64 word;
@@ -121,11 +145,15 @@ INLINE float smaller(float a, float b) {
     return a;
 }
 
-/* To nearest, ties away from zero. */
+/* To nearest even. */
 INLINE u32 tf32_bits(float x) {
-    u32 bits;
-    asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(x));
+    u32 bits = __float_as_uint(x);
+#if HOPPER
+    asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(bits) : "f"(x));
     return bits;
+#else
+    return x != x ? 0x7fffe000 : (bits + 0xfff + (bits >> 13 & 1)) & 0xffffe000;
+#endif
 }
 
 /* To nearest even, with `low` in the low half. */
@@ -201,17 +229,26 @@ INLINE void mbarrier_arrive_expecting(u64 *barrier, int bytes) {
                  : "memory");
 }
 
+/* What other blocks have sent needs the wider scope. */
+#if CLUSTER > 1
+#define ACQUIRE_SCOPE "cluster"
+#else
+#define ACQUIRE_SCOPE "cta"
+#endif
+
 /* Waits until the current phase's parity is not `parity`, so 1 passes on a fresh barrier. */
 INLINE void mbarrier_wait(u64 *barrier, int parity) {
-    asm volatile("{.reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;"
-                 "@!done bra again;}"
+    asm volatile("{.reg .pred done; again: mbarrier.try_wait.parity.acquire." ACQUIRE_SCOPE
+                 ".shared::cta.b64 done, [%0], %1; @!done bra again;}"
                  :
                  : "r"(shared_address(barrier)), "r"(parity)
                  : "memory");
 }
 
 /* Lets bulk copies and wgmma see this thread's earlier writes to shared memory. */
-INLINE void fence_for_async_readers() { asm volatile("fence.proxy.async;" ::: "memory"); }
+INLINE void fence_for_async_readers() {
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
 
 /* Global to shared. Addresses and size are multiples of 16. */
 INLINE void bulk_load(void *to, const void *from, int bytes, u64 *barrier) {
@@ -254,8 +291,12 @@ INLINE u64 matrix_descriptor(const void *start, int half_bytes) {
 
 /* A fence goes between other uses of a wgmma's registers and the wgmma; a commit and a wait go
  * between it and their next use. */
-INLINE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-INLINE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+INLINE void wgmma_fence() {
+    asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+}
+INLINE void wgmma_commit() {
+    asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
 
 template <int PENDING> INLINE void wgmma_wait() {
     asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
@@ -274,52 +315,44 @@ template <int COUNT> INLINE void pin(u32 (&registers)[COUNT]) {
         asm volatile("" : "+r"(registers[i])::"memory");
 }
 
-#define FOUR(d, i) "+f"(d[i]), "+f"(d[(i) + 1]), "+f"(d[(i) + 2]), "+f"(d[(i) + 3])
-#define SIXTEEN(d, i) FOUR(d, i), FOUR(d, (i) + 4), FOUR(d, (i) + 8), FOUR(d, (i) + 12)
+#define FOUR(i) "+f"(d[i]), "+f"(d[(i) + 1]), "+f"(d[(i) + 2]), "+f"(d[(i) + 3])
+#define SIXTEEN(i) FOUR(i), FOUR((i) + 4), FOUR((i) + 8), FOUR((i) + 12)
+#define SUMS_8 FOUR(0), FOUR(4)
+#define SUMS_16 SIXTEEN(0)
+#define SUMS_32 SUMS_16, SIXTEEN(16)
+#define SUMS_48 SUMS_32, SIXTEEN(32)
+#define SUMS_64 SUMS_48, SIXTEEN(48)
+#define SUMS_96 SUMS_64, SIXTEEN(64), SIXTEEN(80)
+#define NAMES_8 "%0, %1, %2, %3, %4, %5, %6, %7"
+#define NAMES_16 NAMES_8 ", %8, %9, %10, %11, %12, %13, %14, %15"
+#define NAMES_32                                                                                   \
+    NAMES_16 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define NAMES_48                                                                                   \
+    NAMES_32 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47"
+#define NAMES_64                                                                                   \
+    NAMES_48 ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define NAMES_96                                                                                   \
+    NAMES_64 ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79"    \
+             ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
 
 /* 64 rows, 16 to a warp, by twice as many columns as d has elements. Each four of d are the
- * fragment of 8 columns. */
-INLINE void wgmma_tf32(float (&d)[48], const u32 (&a)[4], u64 b, bool accumulate) {
-    asm volatile("{.reg .pred p; setp.ne.u32 p, %53, 0;"
-                 "wgmma.mma_async.sync.aligned.m64n96k8.f32.tf32.tf32 "
-                 "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11,"
-                 " %12, %13, %14, %15, %16, %17, %18, %19, %20, %21, %22, %23,"
-                 " %24, %25, %26, %27, %28, %29, %30, %31, %32, %33, %34, %35,"
-                 " %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47},"
-                 "{%48, %49, %50, %51}, %52, p, 1, 1;}"
-                 : SIXTEEN(d, 0), SIXTEEN(d, 16), SIXTEEN(d, 32)
-                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"((u32)accumulate));
-}
+ * fragment of 8 columns. The strings name the operands that follow d. */
+#define WGMMA(type, k, tail, count, columns, a_and_b, flag)                                        \
+    INLINE void wgmma_##type(float(&d)[count], const u32(&a)[4], u64 b, bool accumulate) {         \
+        asm volatile("{.reg .pred p; setp.ne.u32 p, " flag ", 0; wgmma.mma_async.sync.aligned"     \
+                     ".m64n" #columns "k" #k ".f32." #type "." #type " {" NAMES_##count            \
+                     "}, " a_and_b ", p, " tail ";}"                                               \
+                     : SUMS_##count                                                                \
+                     : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"((u32)accumulate));  \
+    }
+#define WGMMAS(...) WGMMA(tf32, 8, "1, 1", __VA_ARGS__) WGMMA(bf16, 16, "1, 1, 0", __VA_ARGS__)
 
-INLINE void wgmma_tf32(float (&d)[96], const u32 (&a)[4], u64 b, bool accumulate) {
-    asm volatile("{.reg .pred p; setp.ne.u32 p, %101, 0;"
-                 "wgmma.mma_async.sync.aligned.m64n192k8.f32.tf32.tf32 "
-                 "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11,"
-                 " %12, %13, %14, %15, %16, %17, %18, %19, %20, %21, %22, %23,"
-                 " %24, %25, %26, %27, %28, %29, %30, %31, %32, %33, %34, %35,"
-                 " %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47,"
-                 " %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59,"
-                 " %60, %61, %62, %63, %64, %65, %66, %67, %68, %69, %70, %71,"
-                 " %72, %73, %74, %75, %76, %77, %78, %79, %80, %81, %82, %83,"
-                 " %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95},"
-                 "{%96, %97, %98, %99}, %100, p, 1, 1;}"
-                 : SIXTEEN(d, 0), SIXTEEN(d, 16), SIXTEEN(d, 32), SIXTEEN(d, 48), SIXTEEN(d, 64), SIXTEEN(d, 80)
-                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"((u32)accumulate));
-}
-
-INLINE void wgmma_bf16(float (&d)[64], const u32 (&a)[4], u64 b, bool accumulate) {
-    asm volatile("{.reg .pred p; setp.ne.u32 p, %69, 0;"
-                 "wgmma.mma_async.sync.aligned.m64n128k16.f32.bf16.bf16 "
-                 "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11,"
-                 " %12, %13, %14, %15, %16, %17, %18, %19, %20, %21, %22, %23,"
-                 " %24, %25, %26, %27, %28, %29, %30, %31, %32, %33, %34, %35,"
-                 " %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47,"
-                 " %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59,"
-                 " %60, %61, %62, %63},"
-                 "{%64, %65, %66, %67}, %68, p, 1, 1, 0;}"
-                 : SIXTEEN(d, 0), SIXTEEN(d, 16), SIXTEEN(d, 32), SIXTEEN(d, 48)
-                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"((u32)accumulate));
-}
+WGMMAS(8, 16, "{%8, %9, %10, %11}, %12", "%13")
+WGMMAS(16, 32, "{%16, %17, %18, %19}, %20", "%21")
+WGMMAS(32, 64, "{%32, %33, %34, %35}, %36", "%37")
+WGMMAS(48, 96, "{%48, %49, %50, %51}, %52", "%53")
+WGMMAS(64, 128, "{%64, %65, %66, %67}, %68", "%69")
+WGMMAS(96, 192, "{%96, %97, %98, %99}, %100", "%101")
 
 #endif
 #endif

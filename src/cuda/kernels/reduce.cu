@@ -57,7 +57,10 @@ INLINE void add_batch(const Args *args, idx row, idx column, lanes_t outputs_liv
         const idx start = (run - segment * RUNS_PER_SEGMENT) * RUN;
         const lanes_t run_live = live_lanes<LENGTH, RUN>(start, run < RUNS && outputs_live);
         Element loaded[LANES];
-        load(args, row, column, segment, start, ALONG ? run_live : run_live ? outputs_live : 0,
+        load(args, row, column, segment, start,
+             ALONG      ? run_live
+             : run_live ? outputs_live
+                        : 0,
              loaded);
         UNROLL
         for (int lane = 0; lane < LANES; lane++) {

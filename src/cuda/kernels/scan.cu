@@ -8,18 +8,18 @@
 #include "cuda/kernels/team.cuh"
 
 /* A member holds RUNS runs of RUN consecutive elements: ALONG one for each hook call, and
- * otherwise one for each column. */
+ * otherwise one for each column. Each squad's part of a chunk is in one piece. */
 constexpr int RUNS = ALONG ? DEPTH : LANES, RUN = ALONG ? LANES : DEPTH;
 constexpr int SEQUENCES = ALONG ? 1 : LANES;
 constexpr idx CHUNK = TEAM * RUN * (ALONG ? RUNS : 1), CHUNKS = pieces(LENGTH, CHUNK);
 constexpr idx GROUPS_PER_ROW = pieces(COLUMNS, SEQUENCES), GROUPS = ROWS * GROUPS_PER_ROW;
 
 #if LOOK_BACK
-/* Chunks are the leaves of a tree with TEAM children to a node. The last chunk under a node posts
+/* Chunks are the leaves of a tree with RADIX children to a node. The last chunk under a node posts
  * the node's total, and what precedes a chunk is the totals of its ancestors' earlier siblings.
  * So sums have one fixed order, and no chunk waits on a chain of others. It does wait on blocks of
  * lower index, which the hardware starts first. BOARD starts as zeros. */
-constexpr int WORDS = sizeof(State) / 4;
+constexpr int RADIX = 1 << RADIX_BITS, WORDS = sizeof(State) / 4;
 constexpr u64 POSTED = 1ULL << 32;
 
 union Posting {
@@ -27,9 +27,11 @@ union Posting {
     u32 word[WORDS];
 };
 
-INLINE u64 *board_slot(const Args *args, idx node, idx group) {
-    return (u64 *)BOARD + (ALONG ? (i64)group * NODES + node : (i64)node * GROUPS + group) *
-                              SEQUENCES * WORDS;
+/* The leaves have the first half of a group's NODES, the next level the next quarter, and so on. */
+INLINE u64 *board_slot(const Args *args, int level, idx node, idx group) {
+    node += NODES - (NODES >> level);
+    return (u64 *)BOARD +
+           (ALONG ? (i64)group * NODES + node : (i64)node * GROUPS + group) * SEQUENCES * WORDS;
 }
 
 INLINE void post_totals(u64 *slot, const State (&totals)[SEQUENCES]) {
@@ -42,7 +44,7 @@ INLINE void post_totals(u64 *slot, const State (&totals)[SEQUENCES]) {
     }
 }
 
-INLINE void await_totals(const u64 *slot, State (&totals)[RUNS]) {
+INLINE void await_totals(const u64 *slot, State (&totals)[SEQUENCES]) {
     for (u64 all = 0; !(all & POSTED);) {
         all = POSTED;
         UNROLL
@@ -59,45 +61,61 @@ INLINE void await_totals(const u64 *slot, State (&totals)[RUNS]) {
     }
 }
 
-/* Adds everything before `chunk` to `carry`, given the chunk's own totals. */
-INLINE void look_back(const Args *args, Team<RUNS> &team, idx group, idx chunk,
-                      State (&totals)[SEQUENCES], State (&carry)[SEQUENCES]) {
-    bool completes_node = true;
+/* The sum over the earlier siblings of a chunk's ancestors, up to `levels` high. Each level has
+ * its own members where the team is large enough, so all the waiting happens at once. */
+INLINE void gather(const Args *args, Team<SEQUENCES> &team, idx group, idx chunk, int levels,
+                   State (&sum)[SEQUENCES]) {
+    constexpr int crews = TEAM / RADIX;
     UNROLL
-    for (idx level_start = 0, nodes = CHUNKS; nodes > 1;
-         level_start += nodes, nodes = pieces(nodes, TEAM), chunk /= TEAM) {
-        const int rank = chunk % TEAM;
-        if (completes_node && team.member == 0 && group < GROUPS)
-            post_totals(board_slot(args, level_start + chunk, group), totals);
-        completes_node &= rank == TEAM - 1;
-
-        State siblings[RUNS];
+    for (int sequence = 0; sequence < SEQUENCES; sequence++)
+        sum[sequence] = state_empty();
+    UNROLL
+    for (int first_level = 0; first_level < LEVELS; first_level += crews) {
+        const int level = first_level + team.member / RADIX;
+        const idx ancestor = chunk >> at_most(level, LEVELS - 1) * RADIX_BITS;
+        const idx sibling = ancestor / RADIX * RADIX + team.member % RADIX;
+        if (level >= levels || sibling >= ancestor || group >= GROUPS)
+            continue;
+        State totals[SEQUENCES];
+        await_totals(board_slot(args, level, sibling, group), totals);
         UNROLL
-        for (State &sibling : siblings)
-            sibling = state_empty();
-        if (team.member < rank && group < GROUPS)
-            await_totals(board_slot(args, level_start + chunk - rank + team.member, group),
-                         siblings);
-        team.reduce(siblings);
-        UNROLL
-        for (int sequence = 0; sequence < SEQUENCES; sequence++) {
-            carry[sequence] = state_merge(siblings[sequence], carry[sequence]);
-            totals[sequence] = state_merge(siblings[sequence], totals[sequence]);
-        }
+        for (int sequence = 0; sequence < SEQUENCES; sequence++)
+            sum[sequence] = state_merge(totals[sequence], sum[sequence]);
     }
+    team.reduce(sum);
+}
+
+/* Posts a chunk's totals, and those of the nodes that it completes. Sets `carry` to the totals of
+ * everything before it. */
+INLINE void look_back(const Args *args, Team<SEQUENCES> &team, idx group, idx chunk,
+                      const State (&own)[SEQUENCES], State (&carry)[SEQUENCES]) {
+    NO_UNROLL
+    for (int level = 0; level < LEVELS && (chunk + 1) % ((idx)1 << level * RADIX_BITS) == 0;
+         level++) {
+        if (level > 0)
+            gather(args, team, group, chunk, level, carry);
+        UNROLL
+        for (int sequence = 0; sequence < SEQUENCES; sequence++)
+            carry[sequence] = state_merge(carry[sequence], own[sequence]);
+        if (team.member == 0 && group < GROUPS)
+            post_totals(board_slot(args, level, chunk >> level * RADIX_BITS, group), carry);
+    }
+    gather(args, team, group, chunk, LEVELS, carry);
 }
 #endif
 
-INLINE void scan_chunk(const Args *args, Team<RUNS> &team, idx group, idx chunk,
+INLINE void scan_chunk(const Args *args, Team<SEQUENCES> &team, idx group, idx chunk,
                        State (&carry)[SEQUENCES]) {
     const idx row = QUOTIENT(group, GROUPS_PER_ROW);
     const idx column = (group - row * GROUPS_PER_ROW) * SEQUENCES;
     const auto position = [&](int call) -> idx {
-        return chunk * CHUNK + (ALONG ? (call * TEAM + team.member) * RUN : team.member * RUN + call);
+        return chunk * CHUNK + (ALONG ? ((team.squad * DEPTH + call) * SQUAD + team.rank) * RUN
+                                      : team.member * RUN + call);
     };
     const auto live = [&](int call) {
-        return ALONG ? live_lanes<LENGTH, LANES>(position(call), group < GROUPS)
-                     : live_lanes<COLUMNS, LANES>(column, group < GROUPS && position(call) < LENGTH);
+        return ALONG
+                   ? live_lanes<LENGTH, LANES>(position(call), group < GROUPS)
+                   : live_lanes<COLUMNS, LANES>(column, group < GROUPS && position(call) < LENGTH);
     };
 
     /* Dead lanes come after all live ones, so what they hold reaches no result. */
@@ -106,53 +124,49 @@ INLINE void scan_chunk(const Args *args, Team<RUNS> &team, idx group, idx chunk,
     for (int call = 0; call < DEPTH; call++)
         load(args, row, column, position(call), live(call), x[call]);
     const auto element = [&](int run, int i) -> Element & { return ALONG ? x[run][i] : x[i][run]; };
-
-    State own[RUNS], before[RUNS], total[RUNS];
-    UNROLL
-    for (int run = 0; run < RUNS; run++) {
-        own[run] = state_of(element(run, 0), 0);
-        UNROLL
-        for (int i = 1; i < RUN; i++) {
-            own[run] = state_add(own[run], element(run, i), 0);
-            element(run, i) = state_first(own[run]);
-        }
-    }
-    team.scan(own, before, total);
-
-    State chunk_total[SEQUENCES];
-    UNROLL
-    for (int run = 0; run < RUNS; run++) {
-        State &so_far = chunk_total[ALONG ? 0 : run];
-        const bool continues = ALONG && run > 0;
-        before[run] = continues ? state_merge(so_far, before[run]) : before[run];
-        so_far = continues ? state_merge(so_far, total[run]) : total[run];
-    }
-#if LOOK_BACK
-    look_back(args, team, group, chunk, chunk_total, carry);
-#endif
-
-    UNROLL
-    for (int run = 0; run < RUNS; run++) {
-        const State earlier = state_merge(carry[ALONG ? 0 : run], before[run]);
+    const auto add_to_run = [&](int run, State earlier) {
         UNROLL
         for (int i = 0; i < RUN; i++)
             element(run, i) = state_first(state_add(earlier, element(run, i), 0));
+    };
+
+    State total[SEQUENCES], before[SEQUENCES];
+    UNROLL
+    for (int run = 0; run < RUNS; run++) {
+        State through = state_of(element(run, 0), 0);
+        UNROLL
+        for (int i = 1; i < RUN; i++) {
+            through = state_add(through, element(run, i), 0);
+            element(run, i) = state_first(through);
+        }
+        const State earlier = team.scan_squad(through);
+        const bool continues = ALONG && run > 0;
+        add_to_run(run, continues ? state_merge(total[0], earlier) : earlier);
+        total[ALONG ? 0 : run] = continues ? state_merge(total[0], through) : through;
     }
+    team.scan_squads(total, before);
+#if LOOK_BACK
+    look_back(args, team, group, chunk, total, carry);
+#endif
+
+    UNROLL
+    for (int run = 0; run < RUNS; run++)
+        add_to_run(run, state_merge(carry[ALONG ? 0 : run], before[ALONG ? 0 : run]));
     UNROLL
     for (int call = 0; call < DEPTH; call++)
         store(args, row, column, position(call), live(call), x[call]);
     UNROLL
     for (int sequence = 0; sequence < SEQUENCES; sequence++)
-        carry[sequence] = state_merge(carry[sequence], chunk_total[sequence]);
+        carry[sequence] = state_merge(carry[sequence], total[sequence]);
 }
 
 KERNEL(RESIDENT_BLOCKS) {
     const Args *args = &arguments;
-    Team<RUNS> team;
+    Team<SEQUENCES> team;
     State carry[SEQUENCES];
     UNROLL
-    for (State &state : carry)
-        state = state_empty();
+    for (int sequence = 0; sequence < SEQUENCES; sequence++)
+        carry[sequence] = state_empty();
 #if LOOK_BACK
     constexpr idx group_tiles = pieces(GROUPS, TEAMS);
     const idx chunk = ALONG ? block_index() % CHUNKS : block_index() / group_tiles;

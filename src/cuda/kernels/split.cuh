@@ -42,4 +42,21 @@ template <int COUNT> INLINE void zero_from(idx k, float (&values)[COUNT]) {
         values[i] = k + i < K ? values[i] : 0;
 }
 
+/* Sixteen bytes of consecutive k: in one plane of TF32, or in each plane of bfloat16. */
+typedef Vector<u32, 4> Group;
+constexpr int GROUP_K = TF32 ? 4 : 8, USED_PLANES = TF32 ? 1 : PLANES;
+
+INLINE void encode_group(idx k, float (&x)[GROUP_K], Group (&planes)[USED_PLANES]) {
+    zero_from(k, x);
+    UNROLL
+    for (int word = 0; word < 4; word++) {
+        u32 parts[PLANES] = {tf32_bits(x[word])};
+        if constexpr (!TF32)
+            split_pair(x[word * GROUP_K / 4], x[(word + 1) * GROUP_K / 4 - 1], parts);
+        UNROLL
+        for (int plane = 0; plane < USED_PLANES; plane++)
+            planes[plane].word[word] = parts[plane];
+    }
+}
+
 #endif

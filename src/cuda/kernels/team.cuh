@@ -15,6 +15,7 @@ constexpr int SQUADS = TEAM / SQUAD;
 template <int COUNT> struct Team {
     const int member = thread_index() / MEMBER_STRIDE % TEAM;
     const int index = ALONG ? thread_index() / TEAM : thread_index() % TEAMS;
+    const int squad = member / SQUAD, rank = member % SQUAD;
     int calls = 0;
 
     /* Alternating between two copies makes one barrier a call enough. */
@@ -22,53 +23,52 @@ template <int COUNT> struct Team {
         alignas(16) State totals[2][SQUADS][TEAMS][COUNT];
     };
 
-    INLINE void scan(const State (&own)[COUNT], State (&before)[COUNT], State (&total)[COUNT]) {
-        const int lane = thread_index() % WARP, rank = member % SQUAD;
+    /* Returns what the squad's earlier members hold, and makes `value` what all of them do. */
+    INLINE State scan_squad(State &value) const {
+        if (SQUAD == 1)
+            return state_empty();
+        const int lane = thread_index() % WARP;
         UNROLL
-        for (int i = 0; i < COUNT; i++) {
-            State through = own[i];
-            UNROLL
-            for (int gap = 1; gap < SQUAD; gap *= 2) {
-                const State earlier = shuffle(through, lane - gap * MEMBER_STRIDE);
-                through = rank >= gap ? state_merge(earlier, through) : through;
-            }
+        for (int gap = 1; gap < SQUAD; gap *= 2) {
+            const State earlier = shuffle(value, lane - gap * MEMBER_STRIDE);
+            value = rank >= gap ? state_merge(earlier, value) : value;
+        }
+        const State earlier = shuffle(value, lane - MEMBER_STRIDE);
+        value = shuffle(value, lane + (SQUAD - 1 - rank) * MEMBER_STRIDE);
+        return rank ? earlier : state_empty();
+    }
+
+    /* From each squad's totals to the team's, and to what the squads before this one hold. */
+    template <class Layout = Shared>
+    INLINE void scan_squads(State (&total)[COUNT], State (&before)[COUNT]) {
+        UNROLL
+        for (int i = 0; i < COUNT; i++)
             before[i] = state_empty();
-            total[i] = through;
-            if (SQUAD > 1) {
-                const State earlier = shuffle(through, lane - MEMBER_STRIDE);
-                before[i] = rank ? earlier : state_empty();
-                total[i] = shuffle(through, lane + (SQUAD - 1 - rank) * MEMBER_STRIDE);
+        if constexpr (SQUADS > 1) {
+            auto &totals = shared_as<Layout>().totals[calls++ % 2];
+            UNROLL
+            for (int i = 0; i < COUNT; i++)
+                if (rank == 0)
+                    totals[squad][index][i] = total[i];
+            sync_block();
+            UNROLL
+            for (int i = 0; i < COUNT; i++) {
+                total[i] = totals[0][index][i];
+                UNROLL
+                for (int other = 1; other < SQUADS; other++) {
+                    before[i] = other == squad ? total[i] : before[i];
+                    total[i] = state_merge(total[i], totals[other][index][i]);
+                }
             }
         }
-        if constexpr (SQUADS > 1)
-            add_other_squads(before, total);
     }
 
     INLINE void reduce(State (&values)[COUNT]) {
         State before[COUNT];
-        scan(values, before, values);
-    }
-
-    template <class Layout = Shared>
-    INLINE void add_other_squads(State (&before)[COUNT], State (&total)[COUNT]) {
-        auto &totals = shared_as<Layout>().totals[calls++ % 2];
-        const int own_squad = member / SQUAD;
         UNROLL
         for (int i = 0; i < COUNT; i++)
-            if (member % SQUAD == 0)
-                totals[own_squad][index][i] = total[i];
-        sync_block();
-        UNROLL
-        for (int i = 0; i < COUNT; i++) {
-            State earlier = state_empty();
-            total[i] = totals[0][index][i];
-            UNROLL
-            for (int squad = 1; squad < SQUADS; squad++) {
-                earlier = squad == own_squad ? total[i] : earlier;
-                total[i] = state_merge(total[i], totals[squad][index][i]);
-            }
-            before[i] = state_merge(earlier, before[i]);
-        }
+            scan_squad(values[i]);
+        scan_squads(values, before);
     }
 };
 
