@@ -121,7 +121,7 @@ static void test_identity_is_exact(void) {
     }
 }
 
-/* Left to the tensor cores, which truncate, these sums would come out about 1e-5 too small. */
+/* Left to the tensor cores, which truncate, these sums would come out too small. */
 static void test_long_sums_do_not_drift(void) {
     const Device *gpu = use_gpu(HOPPER, "mma_splits=1");
     for (int large = 0; large < 2; large++) {
