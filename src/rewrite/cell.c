@@ -71,9 +71,13 @@ static int64_t width_of(const Builder *builder) {
     return builder->frame.dim[builder->j];
 }
 
+/* With no product every element is independent, so rows too short for vectors become one row. */
 static Shape loop_shape(const Builder *builder) {
-    const int64_t width = width_of(builder);
-    return SHAPE(builder->request->steps, shape_elements(&builder->frame) / width, width);
+    enum { SHORT_ROW = 32 };
+    const int64_t elements = shape_elements(&builder->frame);
+    const bool merges = !builder->request->has_product && width_of(builder) < SHORT_ROW;
+    const int64_t width = merges ? elements : width_of(builder);
+    return SHAPE(builder->request->steps, elements / width, width);
 }
 
 static Shape frame_of(const Builder *builder, const Access *access) {
@@ -96,7 +100,8 @@ static Node *padded_to(Graph *graph, Node *node, Shape shape) {
 /* `node` as a `shape` that ends in the loop's width, where its own last axis may be shorter. */
 static Node *fitted(Builder *builder, Node *node, Shape shape) {
     Shape narrow = shape;
-    narrow.dim[shape.rank - 1] = node->shape.dim[node->shape.rank - 1];
+    narrow.dim[shape.rank - 1] =
+        node_elements(node) / axes_extent(axes_range(0, shape.rank - 1), &shape);
     return padded_to(builder->graph, ir_reshape(builder->graph, node, narrow), shape);
 }
 

@@ -7,8 +7,9 @@
 typedef struct LoopRequest {
     const Recurrence *recurrence;
     int first, steps;
-    int width_axis;     /* Of the last column; its other axes are the batch. */
-    int64_t width;      /* At least that axis's extent. Narrower values are padded. */
+    int width_axis; /* Of the last column; its other axes are the batch. */
+    int64_t width;  /* At least that axis's extent. Narrower values are padded. */
+    bool has_product;
     const bool *wanted; /* By column: results to give beside the states, where they fit. */
     Node *previous;     /* The loop over the steps before `first`, or NULL. */
 } LoopRequest;

@@ -19,8 +19,10 @@ enum {
     /* Padding may multiply a step's work by this much, or by more while the step stays small. */
     MOST_PADDING = 3,
     SMALL_STEP = 1 << 19,
-    /* With no product and no use for its history, a shorter loop is best fused into one map. */
+    /* With no product and no use for its history, a loop is best fused into one map, unless it is
+     * long and that history stays in cache. */
     LONG_LOOP = 16,
+    CACHED_BYTES = 1 << 20,
 };
 
 typedef struct Reroll {
@@ -29,7 +31,7 @@ typedef struct Reroll {
     LoopRequest request;
     RolledLoop whole;
     int *outside_uses; /* By id. */
-    bool has_product, keeps_history;
+    bool keeps_history;
     Node **slices; /* By id: what a state's node becomes. */
 } Reroll;
 
@@ -80,7 +82,7 @@ static void survey_uses(Reroll *reroll) {
         const Node *model = recurrence->columns[column].model;
         wanted[column] = needed[column] > MOST_RECOMPUTED && !rearranges(model);
         reroll->keeps_history |= wanted[column] && 2 * needed[column] > recurrence->steps;
-        reroll->has_product |= model->kind == NODE_CONTRACT;
+        reroll->request.has_product |= model->kind == NODE_CONTRACT;
     }
     reroll->request.wanted = wanted;
 }
@@ -95,6 +97,12 @@ static bool reads_a_sequence(const Recurrence *recurrence) {
                 return true;
     }
     return false;
+}
+
+static bool better_fused(const Recurrence *recurrence) {
+    const Node *state = recurrence->columns[recurrence->column_count - 1].model;
+    return recurrence->steps < LONG_LOOP || node_bytes(state) > CACHED_BYTES / recurrence->steps ||
+           !reads_a_sequence(recurrence);
 }
 
 static void build_whole(void *context) {
@@ -241,8 +249,7 @@ static void replace_steps(Reroll *reroll) {
 static bool take(Pass *pass, const Recurrence *recurrence, bool first) {
     Reroll reroll = {pass, recurrence, .request = {recurrence, .steps = recurrence->steps}};
     survey_uses(&reroll);
-    if (!reroll.has_product && !reroll.keeps_history &&
-        (recurrence->steps < LONG_LOOP || !reads_a_sequence(recurrence)))
+    if (!reroll.request.has_product && !reroll.keeps_history && better_fused(recurrence))
         return false;
     const char *reason = choose_loop(&reroll);
     if (!reason)

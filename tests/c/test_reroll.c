@@ -383,12 +383,13 @@ static void test_state_in_columns_and_tf32(void) {
 }
 
 static void test_long_history_runs_in_stretches(void) {
-    enum { STEPS = 40, SIZE = 1 << 17 };
+    enum { STEPS = 9, BATCH = 1 << 18 };
     Case *c = case_start("stretches");
     Graph *g = c->graph;
-    Node *x = random_input(c, F32, SHAPE(SIZE + STEPS)), *h = ir_full(g, F32, SHAPE(SIZE), 1);
+    Node *x = random_input(c, F32, SHAPE(BATCH + STEPS, 2)), *w = weights(c, 2, 2);
+    Node *h = ir_full(g, F32, SHAPE(BATCH, 2), 1);
     for (int t = 0; t < STEPS; t++)
-        h = ir_binary(g, OP_SUB, ir_slice(g, x, 0, t, SIZE, 1), h);
+        h = ir_binary(g, OP_SUB, ir_slice(g, x, 0, t, BATCH, 1), build_linear(g, h, w, NULL));
     add_output(c, h);
     check_rewrite(c);
     EXPECT(count_nodes(c, NODE_LOOP) == 2 && has_note(c, "2 stretches"));
