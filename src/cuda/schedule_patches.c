@@ -230,9 +230,13 @@ static void launch(const Matmul *matmul, const Tiling *tiling) {
     frame.along = geometry->paired ? 3 : 4;
     frame.lanes = 2;
     emit_store_hook(emitter, "store", &frame);
-    const char *variant =
-        formatted(matmul->schedule->plan->arena, "contract by patches, %s on %s",
-                  matmul->tf32 ? "TF32" : "bf16x6", gpu->hopper ? "wgmma" : "mma.sync");
+    const char *variant = formatted(
+        matmul->schedule->plan->arena,
+        "contract by patches, %s on %s: %d filters, %dx%dx%d positions, %dx%d taps of %d k, %d "
+        "resident",
+        matmul->tf32 ? "TF32" : "bf16x6", gpu->hopper ? "wgmma" : "mma.sync", tiling->filters,
+        tiling->images, tiling->box[0], tiling->box[1], (int)geometry->taps[0],
+        (int)geometry->taps[1], 2 * tiling->steps * group_k(matmul), tiling->resident);
     finish_launch(gpu, emitter, variant, "contract_patch.cu",
                   (Grid){kinds * workers, WARPGROUP, tiling->shared_bytes});
 }

@@ -1,6 +1,6 @@
 """Shows how eager rounds a convolution's operands while TF32 is allowed, shape by shape.
 
-Balun rounds only where cuDNN does (src/lower/convolution.c), and this is where that rule comes from.
+Balun rounds only where cuDNN does (src/lower/convolution.c), a rule drawn from this table.
 """
 
 import torch

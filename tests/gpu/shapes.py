@@ -10,6 +10,21 @@ from torch import nn
 from balun.tools.problems import find_problems
 
 PORTABLE = "portable"  # Stands for BALUN_CUDA_TIER=sm_80 among the values of BALUN_CUDA_TUNE.
+THIN = "thin_threads=128,thin_resident=4 thin_resident=3"
+SCAN = "team_depth=4 team_depth=16,scan_resident=2 scan_resident=4 scan_blocks=100000"
+COLUMNS = "team_depth=8 team_depth=16,scan_resident=2 team=8 scan_blocks=100000"
+PATCHES = " ".join(
+    f"contract_forms=4,patch_filters={filters},patch_fragments={fragments}{more}"
+    for filters, fragments in ((128, 1), (128, 2), (64, 1), (64, 2), (64, 4), (32, 2), (16, 4))
+    for more in ("", ",patch_sides=2")
+)
+REDUCE = "team_depth=2 team_depth=8 reduce_blocks=8 reduce_blocks=128"
+TILES = " ".join(f"mma_tile={tile}" for tile in range(1, 6))
+CLUSTERS = " ".join(
+    f"loop_cluster={cluster},loop_owned={owned},loop_threads={threads}"
+    for cluster, threads in ((2, 256), (4, 128), (4, 256), (8, 128), (8, 256))
+    for owned in (1, 2, 4)
+)
 
 
 @dataclass
@@ -79,33 +94,11 @@ def alternating(x):
     return x
 
 
-THIN = "thin_threads=128,thin_resident=4 thin_resident=3"
-SCAN = "team_depth=4 team_depth=16,scan_resident=2 scan_resident=4 scan_blocks=100000"
-COLUMNS = "team_depth=8 team_depth=16,scan_resident=2 team=8 scan_blocks=100000"
-PATCHES = " ".join(
-    f"contract_forms=4,{choice}"
-    for choice in [
-        "patch_sides=2",
-        "patch_fragments=1",
-        "patch_fragments=2",
-        "patch_fragments=4",
-        "patch_filters=64",
-        "patch_filters=128,patch_fragments=2",
-        "patch_steps=2",
-        "patch_width=64",
-    ]
-)
-REDUCE = "team_depth=2 team_depth=8 reduce_blocks=8 reduce_blocks=128"
-TILES = " ".join(f"mma_tile={tile}" for tile in range(1, 6))
-CLUSTERS = " ".join(
-    f"loop_cluster={cluster},loop_owned={owned},loop_threads={threads}"
-    for cluster, threads in ((2, 256), (4, 128), (4, 256), (8, 128), (8, 256))
-    for owned in (1, 2, 4)
-)
-
 SHAPES = {
     "conv2d-mish-mish": workload(
-        "conv2d-mish-mish", f"{PORTABLE} convolve_band=1 convolve_band=6 {PATCHES}"
+        "conv2d-mish-mish",
+        f"{PORTABLE} convolve_band=1 convolve_band=6 {PATCHES} "
+        + " ".join(f"{PORTABLE},{choice}" for choice in PATCHES.split()[::2]),
     ),
     "conv2d-mish-mish, no TF32": workload("conv2d-mish-mish", tf32=False),
     "densenet121-transition": workload("densenet121-transition", f"{THIN} {REDUCE} thin_strips=4"),

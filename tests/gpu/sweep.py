@@ -92,9 +92,8 @@ def print_table(rows):
         label = f"  {row['choice']}" if row["choice"] else row["shape"]
         parts = " ".join(f"{ms:.3f}" for ms in row["kernel_ms"]) if row["kernel_ms"][1:] else ""
         doubts = row["reason"] or ("" if row["passes_kernelbench"] else "(fails the plain check)")
-        print(
-            f"{row['ms']:8.3f} {eager} {row['bytes'] / row['ms'] / 1e9:5.2f} {label} {parts} {doubts}"
-        )
+        rate = row["bytes"] / row["ms"] / 1e9
+        print(f"{row['ms']:8.3f} {eager} {rate:5.2f} {label} {parts} {doubts}")
 
 
 def main():
