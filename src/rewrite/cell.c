@@ -309,7 +309,7 @@ static Node *concat_term(Builder *builder, int column, const Access *access) {
 }
 
 static Node *map_term(Builder *builder, int column, const Access *access) {
-    Node *args[3];
+    Node *args[3] = {0};
     Node scalar = *builder->columns[column].model;
     const bool hoists = builder->facts[column].sums_products;
     for (int i = 0; i < scalar.arg_count; i++)

@@ -12,7 +12,6 @@ typedef struct Pass {
     int known;          /* The arrays below are by id, for nodes older than the pass. */
     int *uses;          /* By live nodes, outputs and updates. */
     Node **version;
-    int64_t limit; /* The rewrite's own. */
 } Pass;
 
 Pass pass_start(Graph *graph);

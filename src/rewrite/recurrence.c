@@ -22,8 +22,9 @@ typedef struct Search {
 } Search;
 
 static uint64_t hash_operation(uint64_t hash, const Node *node) {
-    const int64_t fields[] = {node->kind, node->dtype, node->op};
-    hash = hash_bytes(hash, fields, sizeof fields);
+    hash = hash_bytes(hash, &node->kind, sizeof node->kind);
+    hash = hash_bytes(hash, &node->dtype, sizeof node->dtype);
+    hash = hash_bytes(hash, &node->op, sizeof node->op);
     return hash_bytes(hash, node->shape.dim, (size_t)node->shape.rank * sizeof(int64_t));
 }
 
@@ -203,10 +204,15 @@ static Node *absorbed_argument(Graph *graph, const Node *model, Node *node) {
     if (node->kind == NODE_CONST)
         return ir_const(graph, node->dtype, wanted->shape, node->value);
     Affine inverse[MAX_RANK] = {0};
-    for (int axis = 0; axis < model->shape.rank; axis++)
-        for (int row = 0, taken = 0; row < wanted->shape.rank && !taken; row++)
-            taken = inverse[axis].step[row] = model->view[row].step[axis] == 1 &&
-                                              wanted->shape.dim[row] == model->shape.dim[axis];
+    for (int axis = 0; axis < model->shape.rank; axis++) {
+        for (int row = 0; row < wanted->shape.rank; row++) {
+            if (model->view[row].step[axis] == 1 &&
+                wanted->shape.dim[row] == model->shape.dim[axis]) {
+                inverse[axis].step[row] = 1;
+                break;
+            }
+        }
+    }
     Node *argument = ir_view(graph, node, wanted->shape, inverse);
     return ir_with_args(graph, model, &argument) == node ? argument : NULL;
 }
@@ -274,7 +280,7 @@ static void mark_tried(Search *search, const Recurrence *recurrence) {
                 search->tried[recurrence->nodes[step][at]->id] = true;
 }
 
-bool find_recurrences(Pass *pass, int64_t *budget, Taker *take) {
+bool find_recurrences(Pass *pass, int64_t *budget, Taker *take, const void *context) {
     Search search = {pass, budget, NEW_ARRAY(pass->arena, int, pass->known),
                      NEW_ARRAY(pass->arena, Node *, pass->known),
                      NEW_ARRAY(pass->arena, bool, pass->known)};
@@ -290,7 +296,7 @@ bool find_recurrences(Pass *pass, int64_t *budget, Taker *take) {
                 match_steps(&search, arena, &recurrence);
             if (recurrence.steps >= FEWEST_STEPS) {
                 *budget -= pass->graph->nodes.count / 8; /* A taker clears arrays by id. */
-                if (take(pass, &recurrence, !search.tried[late->id]))
+                if (take(context, pass, &recurrence, !search.tried[late->id]))
                     return true;
                 mark_tried(&search, &recurrence);
             }

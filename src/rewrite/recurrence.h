@@ -29,10 +29,10 @@ typedef struct Recurrence {
 } Recurrence;
 
 /* `first` is false when the same nodes have been offered before, cut into shorter steps. */
-typedef bool Taker(Pass *pass, const Recurrence *recurrence, bool first);
+typedef bool Taker(const void *context, Pass *pass, const Recurrence *recurrence, bool first);
 
 /* Calls `take` with one recurrence after another, latest first, until it returns true. The search
  * gives up when it has visited *budget nodes, which it counts down. */
-bool find_recurrences(Pass *pass, int64_t *budget, Taker *take);
+bool find_recurrences(Pass *pass, int64_t *budget, Taker *take, const void *context);
 
 #endif

@@ -28,6 +28,7 @@ enum {
 typedef struct Reroll {
     Pass *pass;
     const Recurrence *recurrence;
+    int64_t weight_bytes; /* The most that the back end's loop is good for, or 0. */
     LoopRequest request;
     RolledLoop whole;
     int *outside_uses; /* By id. */
@@ -149,7 +150,7 @@ static const char *objection(Reroll *reroll) {
     const double weights = width * width * loop->cell->gates, batch = (double)loop->shape.dim[1];
     if (batch * weights >= LARGE_STEP)
         return "each step is large enough to run alone";
-    const double limit = (double)reroll->pass->limit;
+    const double limit = (double)reroll->weight_bytes;
     if (limit > 0 && weights * dtype_size(F32) > limit)
         return "its weights do not fit on chip";
     if (batch * weights > SMALL_STEP && weights > MOST_PADDING * reroll->whole.useful_weights)
@@ -246,8 +247,9 @@ static void replace_steps(Reroll *reroll) {
     graph_note(pass->graph, text_string(&note));
 }
 
-static bool take(Pass *pass, const Recurrence *recurrence, bool first) {
-    Reroll reroll = {pass, recurrence, .request = {recurrence, .steps = recurrence->steps}};
+static bool take(const void *weight_bytes, Pass *pass, const Recurrence *recurrence, bool first) {
+    Reroll reroll = {pass, recurrence, *(const int64_t *)weight_bytes,
+                     .request = {recurrence, .steps = recurrence->steps}};
     survey_uses(&reroll);
     if (!reroll.request.has_product && !reroll.keeps_history && better_fused(recurrence))
         return false;
@@ -264,8 +266,8 @@ void reroll_loops(Graph *graph, int64_t weight_bytes) {
     int64_t budget = SEARCH_VISITS_PER_NODE * (int64_t)graph->nodes.count;
     for (bool rolled = true; rolled && budget > 0;) {
         Pass pass = pass_start(graph);
-        pass.limit = weight_bytes;
-        rolled = find_recurrences(&pass, &budget, take);
+
+        rolled = find_recurrences(&pass, &budget, take, &weight_bytes);
     }
     if (budget <= 0)
         graph_note(graph, "stopped looking for loops: the search has had its share of the compile");

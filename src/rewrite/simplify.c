@@ -62,13 +62,17 @@ static bool is_mish_factor(const Node *node, const Node *x) {
            softplus->args[0]->args[0] == x;
 }
 
-static Node *simpler_product(Graph *graph, Node *x, const Node *factor) {
-    if (is_constant(factor, 1))
-        return x;
-    if (x->dtype != F32 || !is_mish_factor(factor, x))
-        return NULL;
-    graph_note(graph, "computed x * tanh(softplus(x)) as Mish");
-    return ir_unary(graph, OP_MISH, x);
+static Node *simpler_product(Graph *graph, Node *const *factors) {
+    for (int i = 0; i < 2; i++) {
+        Node *x = factors[i], *other = factors[1 - i];
+        if (is_constant(other, 1))
+            return x;
+        if (x->dtype == F32 && is_mish_factor(other, x)) {
+            graph_note(graph, "computed x * tanh(softplus(x)) as Mish");
+            return ir_unary(graph, OP_MISH, x);
+        }
+    }
+    return NULL;
 }
 
 static Node *simpler_quotient(Graph *graph, Node *x, const Node *divisor) {
@@ -94,9 +98,7 @@ static Node *simpler_map(Graph *graph, Node *map) {
     case OP_ADD:
         return is_constant(args[1], -0.0) ? args[0] : is_constant(args[0], -0.0) ? args[1] : NULL;
     case OP_SUB: return is_constant(args[1], 0) ? args[0] : NULL;
-    case OP_MUL:
-        simpler = simpler_product(graph, args[0], args[1]);
-        return simpler ? simpler : simpler_product(graph, args[1], args[0]);
+    case OP_MUL: return simpler_product(graph, args);
     case OP_DIV: return simpler_quotient(graph, args[0], args[1]);
     case OP_WHERE:
         if (args[0]->kind == NODE_CONST)

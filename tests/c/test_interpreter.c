@@ -4,25 +4,32 @@
 #include <math.h>
 #include <string.h>
 
-static Node *given(Case *c, DType dtype, Shape shape, const double *values) {
+typedef struct Values {
+    const double *items;
+    int count;
+} Values;
+
+#define VALUES(...) ((Values){(double[]){__VA_ARGS__}, COUNT_OF(((double[]){__VA_ARGS__}))})
+
+static Node *given(Case *c, DType dtype, Shape shape, Values values) {
     Node *input = random_input(c, dtype, shape);
-    for (int64_t i = 0; i < node_elements(input); i++)
-        set_element(c, input, i, values[i]);
+    EXPECT(values.count == node_elements(input));
+    for (int i = 0; i < values.count; i++)
+        set_element(c, input, i, values.items[i]);
     return input;
 }
 
 /* Adds an output and expects exactly these elements of it. */
-static void expect_elements(Case *c, Node *node, const double *values) {
+static void expect_elements(Case *c, Node *node, Values values) {
+    EXPECT(values.count == node_elements(node));
     add_output(c, node);
     const Tensor *output = &outcome_of_interpreter(c).tensors[c->graph->outputs.count - 1];
-    for (int64_t i = 0; i < node_elements(node); i++) {
+    for (int i = 0; i < values.count; i++) {
         const double got = tensor_element(output, i);
-        if (got != values[i] && !(isnan(got) && isnan(values[i])))
-            fail(BALUN_INTERNAL, "element %d is %g, not %g", (int)i, got, values[i]);
+        if (got != values.items[i] && !(isnan(got) && isnan(values.items[i])))
+            fail(BALUN_INTERNAL, "element %d is %g, not %g", i, got, values.items[i]);
     }
 }
-
-#define VALUES(...) ((const double[]){__VA_ARGS__})
 
 static void test_windows(void) {
     Case *c = case_start("windows");

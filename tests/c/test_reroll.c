@@ -1,6 +1,8 @@
 /* Re-rolling and batching, against the interpreter on the unrolled graph. */
 #include "builders.h"
 
+#include "rewrite/rewrite.h"
+
 #include <math.h>
 
 enum { MOST_STEPS = 64 };
@@ -281,7 +283,7 @@ static void test_misfits_keep_their_steps(void) {
             else if (kind == 1)
                 z = build_matmul(g, build_linear(g, z, h, NULL), h, false);
             else if (kind == 2)
-                for (int row = 0; row < 3; row++)
+                for (int64_t row = 0; row < 3; row++)
                     z = ir_binary(
                         g, OP_ADD,
                         ir_binary(g, OP_ADD, z,
@@ -395,6 +397,18 @@ static void test_long_history_runs_in_stretches(void) {
     EXPECT(count_nodes(c, NODE_LOOP) == 2 && has_note(c, "2 stretches"));
 }
 
+static void test_weights_over_the_limit_stay_unrolled(void) {
+    for (int64_t limit = 99; limit <= 100; limit++) {
+        Case *c = case_start("limit of %d bytes", (int)limit);
+        Node *h = random_input(c, F32, SHAPE(2, 5)), *w = weights(c, 5, 5);
+        for (int t = 0; t < 4; t++)
+            h = ir_unary(c->graph, OP_TANH, build_linear(c->graph, h, w, NULL));
+        add_output(c, h);
+        rewrite_graph(c->graph, limit);
+        EXPECT(has_note(c, limit == 100 ? "rolled 4 steps" : "do not fit on chip"));
+    }
+}
+
 static void test_plain_iteration_stays_a_map(void) {
     Case *c = case_start("iteration");
     Node *h = random_input(c, F32, SHAPE(5));
@@ -409,7 +423,7 @@ static void test_independent_steps_are_batched(void) {
     Case *c = case_start("independent");
     Graph *g = c->graph;
     Node *x = random_input(c, F32, SHAPE(12, 5)), *w = weights(c, 4, 5), *grown = NULL;
-    for (int t = 0; t < 6; t++) {
+    for (int64_t t = 0; t < 6; t++) {
         Node *y = ir_unary(g, OP_EXP, build_linear(g, ir_slice(g, x, 0, 2 * t, 2, 1), w, NULL));
         y = build_along(g, OP_DIV, ir_scan(g, REDUCE_SUM, y, 1), ir_reduce(g, REDUCE_SUM, y, 1), 0);
         grown = grown ? side_by_side(g, grown, y) : y;
@@ -438,6 +452,6 @@ int main(int argc, char **argv) {
         TEST(test_misfits_keep_their_steps), TEST(test_layers_of_unequal_width),
         TEST(test_higher_orders), TEST(test_step_numbers), TEST(test_masks_and_inner_values),
         TEST(test_state_in_columns_and_tf32), TEST(test_long_history_runs_in_stretches),
-        TEST(test_plain_iteration_stays_a_map), TEST(test_independent_steps_are_batched),
-        TEST(test_branches_with_their_own_weights_stay));
+        TEST(test_weights_over_the_limit_stay_unrolled), TEST(test_plain_iteration_stays_a_map),
+        TEST(test_independent_steps_are_batched), TEST(test_branches_with_their_own_weights_stay));
 }
