@@ -36,6 +36,7 @@ static inline int group_bytes(const Matmul *matmul) {
 
 /* These return false, having done nothing, if the contraction does not suit them. */
 bool schedule_patches(const Matmul *matmul, bool even_if_small);
+bool schedule_stencil(const Matmul *matmul);
 bool schedule_convolution(const Gpu *gpu, Schedule *schedule, const Kernel *kernel);
 
 #endif

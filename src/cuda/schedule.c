@@ -22,6 +22,11 @@ int tuned(const Gpu *gpu, const char *name, int64_t usual) {
     return (int)usual;
 }
 
+void emit_constants(Emitter *emitter, const Constant *constants, int count) {
+    for (int i = 0; i < count; i++)
+        emit_constant(emitter, constants[i].name, constants[i].value);
+}
+
 void reserve_index(Emitter *emitter, int64_t count) {
     emitter->largest_index = max_of(emitter->largest_index, count);
 }
@@ -44,25 +49,34 @@ void finish_launch(const Gpu *gpu, Emitter *emitter, const char *variant, const 
 }
 
 static void schedule_map(const Gpu *gpu, Schedule *schedule, const Kernel *kernel) {
-    enum { MAP_THREADS = 256, ELEMENTS_PER_THREAD = 4 };
+    enum { MAP_THREADS = 256, ELEMENTS_PER_THREAD = 4, TALL = 32 };
     Emitter *emitter = emitter_start(schedule, kernel);
     const Shape *shape = &kernel->root->shape;
     const Axes all = axes_range(0, shape->rank);
-    const Axes columns = best_lane_axes(emitter, NULL, true, all),
-               rows = axes_without(all, columns);
-    const int lanes = lane_fit(emitter, NULL, columns).width;
-    const int64_t runs = axes_extent(rows, shape) * ceil_div(axes_extent(columns, shape), lanes);
+    const Axes columns = best_lane_axes(emitter, NULL, true, all);
+    const LaneFit fit = lane_fit(emitter, NULL, columns);
+    Axes across = {0};
+    if (fit.contiguous_axis >= 0 && shape->dim[fit.contiguous_axis] >= TALL / 2)
+        across = AXES(fit.contiguous_axis);
+    const Axes rows = axes_without(all, axes_joined(across, columns));
+    const int lanes = across.count ? 4 : fit.width;
+    const int tall = across.count ? TALL : 1, wide = across.count ? MAP_THREADS / TALL : 1;
+    const int64_t runs = axes_extent(rows, shape) * round_up(axes_extent(across, shape), tall) *
+                         round_up(ceil_div(axes_extent(columns, shape), lanes), wide);
     const bool fills_gpu = runs > 2048 * (int64_t)gpu->multiprocessors;
     const int items = tuned(gpu, "map_items", fills_gpu ? ELEMENTS_PER_THREAD / lanes : 1);
 
     reserve_index(emitter, runs * lanes);
     emit_constant(emitter, "ROWS", axes_extent(rows, shape));
+    emit_constant(emitter, "ACROSS", axes_extent(across, shape));
     emit_constant(emitter, "COLUMNS", axes_extent(columns, shape));
     emit_constant(emitter, "LANES", lanes);
     emit_constant(emitter, "ITEMS", items);
     emit_store_hook(emitter, "store",
-                    &(Frame){{{"row", rows}, {"column", columns}}, .along = 1, .lanes = lanes});
-    finish_launch(gpu, emitter, "map", "map.cu",
+                    &(Frame){{{"row", rows}, {"across", across}, {"column", columns}},
+                             .along = 2,
+                             .lanes = lanes});
+    finish_launch(gpu, emitter, across.count ? "map, transposing" : "map", "map.cu",
                   (Grid){ceil_div(runs, (int64_t)MAP_THREADS * items), MAP_THREADS});
 }
 

@@ -31,6 +31,13 @@ void schedule_loop(const Gpu *gpu, Schedule *schedule, const Kernel *kernel);
 /* `usual`, unless the tuning names another value. */
 int tuned(const Gpu *gpu, const char *name, int64_t usual);
 
+typedef struct Constant {
+    const char *name;
+    int64_t value;
+} Constant;
+
+void emit_constants(Emitter *emitter, const Constant *constants, int count);
+
 typedef struct Grid {
     int64_t blocks;
     int threads;

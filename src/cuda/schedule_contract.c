@@ -77,7 +77,8 @@ static void emit_operand(Emitter *emitter, const Matmul *matmul, const char *nam
         emitter, name, operand,
         &(Frame){{{"batch", matmul->product.batch}, {"row", rows}, {"k", matmul->product.k}},
                  .along = along_k ? 2 : 1,
-                 .lanes = 4});
+                 .lanes = 4,
+                 .loads_zeros = true});
 }
 
 static void emit_result(Emitter *emitter, const Matmul *matmul, int lanes) {
@@ -129,7 +130,7 @@ typedef struct Tile {
 } Tile;
 
 static const Tile tiles[] = {
-    {128, 128, 2, 4, 1, 1.0}, {64, 128, 2, 4, 2, 0.9}, {128, 64, 4, 2, 2, 0.9},
+    {128, 128, 2, 4, 1, 1.0}, {64, 128, 2, 2, 2, 0.9}, {128, 64, 2, 2, 2, 0.9},
     {64, 64, 2, 2, 3, 0.75},  {32, 64, 2, 2, 4, 0.5},  {64, 32, 2, 2, 4, 0.5},
     {16, 64, 1, 4, 4, 0.3},   {64, 16, 4, 1, 4, 0.3},
 };
@@ -277,9 +278,10 @@ static bool suits_wgmma(const Matmul *matmul) {
 void schedule_contract(const Gpu *gpu, Schedule *schedule, const Kernel *kernel) {
     enum { AS_REDUCE = 1, ONLY_MMA, ANY, PATCHES_FIRST };
     const int forms = tuned(gpu, "contract_forms", ANY);
-    if (forms == ANY && schedule_convolution(gpu, schedule, kernel))
-        return;
     const Matmul matmul = describe(gpu, schedule, kernel);
+    if (forms == ANY && kernel->root->dtype == F32 &&
+        (schedule_stencil(&matmul) || schedule_convolution(gpu, schedule, kernel)))
+        return;
     if (forms == AS_REDUCE || kernel->root->dtype != F32 || min_of(matmul.m, matmul.n) == 1) {
         const Kernel general = kernel_as_reduce(schedule->plan, kernel);
         schedule_reduce(gpu, schedule, &general);

@@ -1,11 +1,12 @@
-/* Convolutions whose filters fit in shared memory: see kernels/convolve_wgmma.cu. */
+/* Two kinds of convolution with kernels of their own: those whose filters fit in shared memory
+ * (convolve_wgmma.cu), and those with very few filters (contract_stencil.cu). */
 #include "base/integers.h"
-#include "cuda/matmul.h"
+#include "cuda/geometry.h"
 
-enum { STRIP = 128, PITCH = STRIP + 8, LARGEST_CHUNK = 64, STAGES = 2, WIDEST_FILTER = 5 };
+enum { STRIP = 128, PITCH = STRIP + 8, RING_CHANNELS = 128, WIDEST_FILTER = 5 };
 
 static Frame four_coordinates(const char *const names[4], const Axes axes[4], int lanes) {
-    Frame frame = {.along = 3, .lanes = lanes};
+    Frame frame = {.along = 3, .lanes = lanes, .loads_zeros = true};
     for (int i = 0; i < 4; i++)
         frame.coordinate[i] = (Coordinate){names[i], axes[i]};
     return frame;
@@ -29,9 +30,7 @@ static bool suits(const Convolution *convolution) {
     for (int side = 0; side < 2; side++)
         if (convolution->stride[side] != 1 || convolution->dilation[side] != 1)
             return false;
-    /* The consumers take turns for a whole row, so the ring must hold one. */
-    return filter[1] <= (int64_t)STAGES * LARGEST_CHUNK && filter[2] == 3 &&
-           filter[3] <= WIDEST_FILTER;
+    return filter[2] == 3 && filter[3] <= WIDEST_FILTER;
 }
 
 bool schedule_convolution(const Gpu *gpu, Schedule *schedule, const Kernel *kernel) {
@@ -41,9 +40,11 @@ bool schedule_convolution(const Gpu *gpu, Schedule *schedule, const Kernel *kern
         !suits(&convolution))
         return false;
     const int64_t *image = convolution.image->shape.dim, *filter = convolution.filter->shape.dim;
-    const int64_t chunks = ceil_div(filter[1], LARGEST_CHUNK);
+    const int64_t chunks = ceil_div(filter[1], tuned(gpu, "convolve_chunk", 32));
     const int64_t chunk = round_up(ceil_div(filter[1], chunks), 8);
-    const int64_t ring_bytes = STAGES * (chunk * PITCH * 4 + 16);
+    const int64_t stages =
+        max_of(2, min_of(tuned(gpu, "convolve_stages", 4), RING_CHANNELS / chunk));
+    const int64_t ring_bytes = stages * (chunk * PITCH * 4 + 16);
     const int64_t bytes_per_filter = chunks * chunk * 3 * filter[3] * 4;
     const bool takes_64 = filter[0] > 32 && ring_bytes + 64 * bytes_per_filter <= gpu->shared_bytes;
     const int outputs = takes_64 ? 64 : 32;
@@ -71,10 +72,44 @@ bool schedule_convolution(const Gpu *gpu, Schedule *schedule, const Kernel *kern
     emit_constant(emitter, "TAPS", filter[3]);
     emit_constant(emitter, "OUTPUTS", outputs);
     emit_constant(emitter, "CHUNK", chunk);
-    emit_constant(emitter, "STAGES", STAGES);
+    emit_constant(emitter, "STAGES", stages);
     emit_constant(emitter, "BAND", band);
     emit_hooks(emitter, &convolution);
     finish_launch(gpu, emitter, "convolve, TF32 on wgmma", "convolve_wgmma.cu",
                   (Grid){gangs * band * groups, 3 * WARPGROUP, shared_bytes});
+    return true;
+}
+
+bool schedule_stencil(const Matmul *matmul) {
+    enum { MOST_FILTERS = 3, MOST_TAPS = 128, LONGEST_K = 256, STENCIL_THREADS = 256 };
+    Geometry geometry;
+    if (min_of(matmul->m, matmul->n) > MOST_FILTERS || !has_windows(matmul) ||
+        !(find_geometry(matmul, 2, &geometry) || find_geometry(matmul, 1, &geometry)) ||
+        geometry.taps[0] * geometry.taps[1] > MOST_TAPS || geometry.k_length > LONGEST_K ||
+        max_of(geometry.sliding[0].stride, geometry.sliding[0].dilation) > 8)
+        return false;
+    const Product *product = &geometry.product;
+    const int64_t height = geometry.extent[0];
+    const int64_t rows = ceil_div(height, ceil_div(height, tuned(matmul->gpu, "stencil_rows", 8)));
+    const int64_t threads = matmul->batch * geometry.image_count * geometry.filters *
+                            ceil_div(height, rows) * geometry.extent[1];
+
+    Emitter *emitter = emitter_start(matmul->schedule, matmul->kernel);
+    reserve_index(emitter, threads);
+    emit_constant(emitter, "TF32", matmul->kernel->root->tf32);
+    emit_constant(emitter, "BATCH", matmul->batch);
+    emit_constant(emitter, "ROWS", rows);
+    emit_constant(emitter, "BATCH_INNERMOST",
+                  matmul->batch > 1 && lane_fit(emitter, NULL, product->batch).cost <
+                                           lane_fit(emitter, NULL, geometry.x).cost);
+    emit_geometry(emitter, &geometry, 1, 1);
+    const Axes taps = axes_joined(geometry.sliding[0].tap, geometry.sliding[1].tap);
+    emit_load_hook(
+        emitter, "load_filter", product->b,
+        &(Frame){
+            {{"batch", product->batch}, {"filter", product->n}, {"tap", taps}, {"k", geometry.k}},
+            .lanes = 1});
+    finish_launch(matmul->gpu, emitter, "contract, as a stencil", "contract_stencil.cu",
+                  (Grid){ceil_div(threads, STENCIL_THREADS), STENCIL_THREADS});
     return true;
 }

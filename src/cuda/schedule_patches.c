@@ -1,7 +1,7 @@
 /* Tiles for kernels/contract_patch.cu. There are many ways to cut a convolution, so this tries them
  * all against a rough count of one multiprocessor's cycles. */
 #include "base/integers.h"
-#include "cuda/matmul.h"
+#include "cuda/geometry.h"
 
 enum {
     MOST_TAPS = 49,             /* They are unrolled. */
@@ -9,15 +9,6 @@ enum {
     LONGEST_CHAIN = 128,        /* Truncating additions that a float32 sum can bear. */
     SMALLEST_PRODUCT = 1 << 29, /* Multiplications. Below this, one launch is better than two. */
 };
-
-/* The contraction with `a` as the pixels, and some choice of the windows that a patch serves. */
-typedef struct Geometry {
-    Product product;
-    Sliding sliding[2]; /* Along y and x. */
-    Axes images, y, x, k;
-    int64_t image_count, extent[2], taps[2], k_length, filters;
-    bool along_k, paired;
-} Geometry;
 
 typedef struct Tiling {
     Geometry geometry;
@@ -71,26 +62,24 @@ static bool assess(const Matmul *matmul, Tiling *tiling) {
     if (tiling->resident == 0)
         return false;
 
-    /* For one slab. The tensor cores and shared memory work side by side with the fetching, and the
-     * more blocks there are, the less one of them waits for itself. */
+    /* Fitted to an H100, on which these costs mostly add up rather than overlap. */
     const double per_mma = tiling->filters / (gpu->hopper ? 2.0 : 1.25);
     const double reading = group_bytes(matmul) + products * tiling->filters / 4.0;
     const double multiplying =
         (double)(turns * tiling->fragments) * larger(products * per_mma, reading);
-    const double segment = geometry->along_k ? 1 : 1 + 8.0 / (double)patch_extent(tiling, 1);
-    const double fetching = (double)in_flight * (matmul->tf32 ? 10 : 20) * segment +
-                            (tiling->keeps_filters ? 0 : (double)slab_bytes / 56);
-    const double storing = tiling->fragments * tiling->filters * 8.0 * (1 + 8.0 / tiling->box[1]);
-    const double busy = larger((double)slabs * multiplying, (double)slabs * fetching + storing);
-    const double alone = (double)slabs * larger(multiplying + fetching + 200, 900) + storing;
+    const double segment = geometry->along_k ? 1 : 1 + 4.0 / (double)patch_extent(tiling, 1);
+    const double fetching = (double)in_flight * (geometry->k_lanes == 4 ? 28 : 40) * segment +
+                            (tiling->keeps_filters ? 0 : (double)slab_bytes / 100);
+    const double storing = tiling->fragments * tiling->filters * 20.0 * (1 + 8.0 / tiling->box[1]);
+    const double per_tile = (double)slabs * (0.9 * multiplying + fetching + 100) + storing;
     tiling->boxes = ceil_div(geometry->image_count, tiling->images) *
                     ceil_div(geometry->extent[0], tiling->box[0]) *
                     ceil_div(geometry->extent[1], tiling->box[1]);
     const int64_t tiles =
         matmul->batch * tiling->boxes * ceil_div(geometry->filters, tiling->filters);
     const int64_t each = ceil_div(tiles, gpu->multiprocessors);
-    tiling->cycles =
-        (double)each * (0.6 * busy + 0.8 * alone / (double)min_of(tiling->resident, each));
+    const int64_t together = min_of(tiling->resident, each);
+    tiling->cycles = (double)each * per_tile * (together == 1 ? 1.6 : together == 2 ? 1 : 0.93);
     return true;
 }
 
@@ -126,42 +115,6 @@ static void try_tilings(const Matmul *matmul, const Geometry *geometry, Tiling *
                     try_boxes(matmul, (Tiling){*geometry, widths[i], fragments, steps}, best);
 }
 
-static Axes last_of(Axes axes) {
-    return axes.count ? AXES(axes.axis[axes.count - 1]) : axes;
-}
-
-/* With the windows of the last `sides` position axes served from the patch. */
-static bool find_geometry(const Matmul *matmul, Product product, bool along_k, int sides,
-                          Geometry *geometry) {
-    const Emitter *probe = emitter_start(matmul->schedule, matmul->kernel);
-    const Shape *shape = &product.a->shape;
-    const Sliding none = {.stride = 1, .dilation = 1};
-    *geometry = (Geometry){product, {none, none}, .along_k = along_k};
-    geometry->x = sides ? last_of(product.m) : best_lane_axes(probe, NULL, true, product.m);
-    geometry->y = last_of(axes_without(product.m, geometry->x));
-    geometry->images = axes_without(product.m, axes_joined(geometry->y, geometry->x));
-    const Axes position[2] = {geometry->y, geometry->x};
-    for (int side = 2 - sides; side < 2; side++)
-        if (position[side].count)
-            geometry->sliding[side] = product_sliding(&product, position[side].axis[0]);
-    if (sides && !geometry->sliding[2 - sides].tap.count)
-        return false;
-
-    geometry->k =
-        axes_without(product.k, axes_joined(geometry->sliding[0].tap, geometry->sliding[1].tap));
-    for (int side = 0; side < 2; side++) {
-        geometry->extent[side] = axes_extent(position[side], shape);
-        geometry->taps[side] = axes_extent(geometry->sliding[side].tap, shape);
-    }
-    geometry->image_count = axes_extent(geometry->images, shape);
-    geometry->k_length = axes_extent(geometry->k, shape);
-    geometry->filters = axes_extent(product.n, shape);
-    const LaneFit along_x = lane_fit(probe, NULL, geometry->x);
-    geometry->paired =
-        along_x.width > 1 && along_x.cost <= lane_fit(probe, NULL, last_of(product.n)).cost;
-    return true;
-}
-
 static void launch(const Matmul *matmul, const Tiling *tiling) {
     const Gpu *gpu = matmul->gpu;
     const Geometry *geometry = &tiling->geometry;
@@ -181,29 +134,16 @@ static void launch(const Matmul *matmul, const Tiling *tiling) {
             : ceil_div(tiling->boxes, max_of(1, tiling->boxes * kinds / (16 * room)));
 
     Emitter *emitter = emitter_start(matmul->schedule, matmul->kernel);
-    reserve_index(emitter, tiling->boxes + workers);
-    const struct {
-        const char *name;
-        int64_t value;
-    } constants[] = {
+    reserve_index(emitter, (tiling->boxes + workers) * tiling->images);
+    const Constant constants[] = {
         {"TF32", matmul->tf32},
-        {"IMAGES", geometry->image_count},
-        {"HEIGHT", geometry->extent[0]},
-        {"WIDTH", geometry->extent[1]},
-        {"FILTERS", geometry->filters},
-        {"K", geometry->k_length},
-        {"TAPS_Y", geometry->taps[0]},
-        {"TAPS_X", geometry->taps[1]},
-        {"STRIDE_Y", geometry->sliding[0].stride},
-        {"STRIDE_X", geometry->sliding[1].stride},
-        {"DILATION_Y", geometry->sliding[0].dilation},
-        {"DILATION_X", geometry->sliding[1].dilation},
         {"TILE_IMAGES", tiling->images},
         {"TILE_Y", tiling->box[0]},
         {"TILE_X", tiling->box[1]},
         {"TILE_FILTERS", tiling->filters},
         {"FRAGMENTS", tiling->fragments},
         {"STEPS", tiling->steps},
+        {"K_LANES", geometry->k_lanes},
         {"PAIRED", geometry->paired},
         {"ALONG_K", geometry->along_k},
         {"KEEPS_FILTERS", tiling->keeps_filters},
@@ -211,25 +151,10 @@ static void launch(const Matmul *matmul, const Tiling *tiling) {
         {"WORKERS", workers},
         {"RESIDENT_BLOCKS", tiling->resident},
     };
-    for (int i = 0; i < COUNT_OF(constants); i++)
-        emit_constant(emitter, constants[i].name, constants[i].value);
+    emit_constants(emitter, constants, COUNT_OF(constants));
     emit_scratch(emitter, "PACKED", packed);
 
-    Graph *graph = matmul->schedule->plan->graph;
-    Node *pixels = without_windows(graph, product->a, geometry->sliding[0]);
-    pixels = without_windows(graph, pixels, geometry->sliding[1]);
-    Frame frame = {{{"batch", product->batch},
-                    {"image", geometry->images},
-                    {"y", geometry->y},
-                    {"x", geometry->x},
-                    {"k", geometry->k}},
-                   .along = 4,
-                   .lanes = 4};
-    emit_load_hook(emitter, "load_pixels", pixels, &frame);
-    frame.coordinate[4] = (Coordinate){"filter", product->n};
-    frame.along = geometry->paired ? 3 : 4;
-    frame.lanes = 2;
-    emit_store_hook(emitter, "store", &frame);
+    emit_geometry(emitter, geometry, geometry->k_lanes, 2);
     const char *variant = formatted(
         matmul->schedule->plan->arena,
         "contract by patches, %s on %s: %d filters, %dx%dx%d positions, %dx%d taps of %d k, %d "
@@ -241,26 +166,13 @@ static void launch(const Matmul *matmul, const Tiling *tiling) {
                   (Grid){kinds * workers, WARPGROUP, tiling->shared_bytes});
 }
 
-static bool has_windows(const Product *product) {
-    for (int i = 0; i < product->m.count; i++)
-        if (product_sliding(product, product->m.axis[i]).tap.count)
-            return true;
-    return false;
-}
-
 bool schedule_patches(const Matmul *matmul, bool even_if_small) {
-    /* The pixels are the operand with windows, or else the larger: the other is packed. */
-    const Product transposed = product_transposed(matmul->product);
-    const bool is_convolution = has_windows(&matmul->product) || has_windows(&transposed);
-    const bool swap = is_convolution ? has_windows(&transposed) : matmul->n > matmul->m;
-    if (is_convolution && has_windows(swap ? &matmul->product : &transposed))
-        return false;
+    const bool is_convolution = has_windows(matmul);
     Tiling best = {0};
     for (int sides = 2; sides >= 0; sides--) {
         Geometry geometry;
         if (allowed(matmul->gpu, "patch_sides", sides + 1) &&
-            find_geometry(matmul, swap ? transposed : matmul->product,
-                          swap ? matmul->b_along_k : matmul->a_along_k, sides, &geometry))
+            find_geometry(matmul, sides, &geometry))
             try_tilings(matmul, &geometry, &best);
     }
     if (!best.resident)
@@ -268,8 +180,8 @@ bool schedule_patches(const Matmul *matmul, bool even_if_small) {
     const int64_t tiles =
         matmul->batch * best.boxes * ceil_div(best.geometry.filters, best.filters);
     const bool is_large = matmul->batch * matmul->m * matmul->n * matmul->k >= SMALLEST_PRODUCT;
-    if (!even_if_small &&
-        (tiles < matmul->gpu->multiprocessors / 2 || !(is_convolution || is_large)))
+    if (!even_if_small && (tiles < (is_convolution ? 1 : 3) * matmul->gpu->multiprocessors / 2 ||
+                           !(is_convolution || is_large)))
         return false;
     launch(matmul, &best);
     return true;

@@ -146,7 +146,7 @@ void schedule_reduce(const Gpu *gpu, Schedule *schedule, const Kernel *kernel) {
     /* Many more blocks than fit at once, so that the last of them leave little idle. */
     const int64_t batches = ceil_div(teams.runs, (int64_t)teams.team * teams.depth);
     const int64_t wanted =
-        (int64_t)tuned(gpu, "reduce_blocks", teams.along ? 32 : 16) * gpu->multiprocessors;
+        (int64_t)tuned(gpu, "reduce_blocks", teams.along ? 32 : 8) * gpu->multiprocessors;
     int64_t splits = max_of(1, min_of(wanted / group_tiles(&teams), batches / 4));
     splits = ceil_div(batches, ceil_div(batches, splits));
     if (splits == 1) {
@@ -195,21 +195,22 @@ void schedule_scan(const Gpu *gpu, Schedule *schedule, const Kernel *kernel) {
     const Axes along = teams.along ? length : columns;
     teams.lanes = (int)min_of(lane_fit(probe, x, along).width, lane_fit(probe, NULL, along).width);
     count_work(&teams, &x->shape);
-    /* Looking back takes microseconds, during which much else must be in flight. */
-    const bool is_long = teams.runs >= 16 * (int64_t)BLOCK;
+    const bool wide = dtype_size(x->dtype) == 8, is_long = teams.runs >= 16 * (int64_t)BLOCK;
+    const int64_t enough = (int64_t)tuned(gpu, "scan_blocks", 4) * gpu->multiprocessors;
     size_teams(gpu, &teams, teams.along && teams.lanes == 4 && !is_long ? 4 : 8);
+    /* Looking back takes microseconds, during which much else must be in flight. */
+    if (group_tiles(&teams) < enough && is_long && !wide)
+        size_teams(gpu, &teams, teams.along ? 20 : 14);
 
     const int64_t chunks = ceil_div(teams.runs, (int64_t)teams.team * teams.depth);
-    const int64_t enough = (int64_t)tuned(gpu, "scan_blocks", 4) * gpu->multiprocessors;
     const bool look_back = chunks > 2 && teams.team > 1 && group_tiles(&teams) < enough;
-    const bool wide = dtype_size(x->dtype) == 8;
     Emitter *emitter = start_teams(schedule, kernel, &teams);
     emit_constant(emitter, "LOOK_BACK", look_back);
     emit_constant(emitter, "RESIDENT_BLOCKS",
                   tuned(gpu, "scan_resident",
-                        wide          ? 1
-                        : teams.along ? 3
-                                      : 2));
+                        wide                              ? 1
+                        : teams.along && teams.depth <= 8 ? 3
+                                                          : 2));
     if (look_back)
         emit_board(gpu, emitter, &teams, chunks);
     const Frame frame = {{{"row", teams.rows}, {"column", teams.columns}, {"position", length}},

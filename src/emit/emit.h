@@ -56,6 +56,9 @@ typedef struct Frame {
     int along;                           /* The coordinate that lanes run along. */
     int lanes;                           /* A power of two, at most 32. */
     bool unaligned; /* Whether that coordinate may be other than a multiple of `lanes`. */
+    /* Whether the prelude loads zeros in dead lanes. Zero padding then needs no arithmetic, which
+     * would make a thread wait for loads that it means to leave in flight. */
+    bool loads_zeros;
 } Frame;
 
 typedef struct Emitter {
@@ -110,6 +113,7 @@ typedef struct LaneFit {
     double cost;  /* Elements moved, each weighted by how far apart its lanes lie. */
     bool regular; /* Whether every access has a constant stride from lane to lane. */
     int width;    /* The widest aligned vector, up to 4, that suits the accesses that matter. */
+    int contiguous_axis; /* Of a large tensor that the lanes stride through, or -1. */
 } LaneFit;
 
 LaneFit lane_fit(const Emitter *emitter, Node *node, Axes along);

@@ -54,11 +54,13 @@ const Index *index_constant(Indexer *indexer, int64_t value) {
     return intern(indexer, &(Index){.offset = value});
 }
 
-const Index *index_coordinate(Indexer *indexer, const char *name, int64_t extent, bool has_lanes) {
+const Index *index_coordinate(Indexer *indexer, const char *name, int coordinate, int64_t extent,
+                              bool has_lanes) {
     if (extent == 1)
         return index_constant(indexer, 0);
     const Variable *variable =
         add_variable(indexer, (Variable){.name = name,
+                                         .coordinate = coordinate,
                                          .range = {0, extent - 1},
                                          .motion = has_lanes && indexer->lanes > 1 ? STEPS : STILL,
                                          .follows_lanes = has_lanes});

@@ -31,7 +31,8 @@ typedef enum Motion {
 /* A coordinate, or dividend / divisor where the dividend is not negative. */
 typedef struct Variable {
     int number;
-    const char *name; /* Of a coordinate. */
+    const char *name; /* Of a coordinate, as is its place in the frame. */
+    int coordinate;
     const Index *dividend;
     int64_t divisor;
     Interval range;
@@ -54,7 +55,8 @@ typedef struct Point {
 } Point;
 
 const Index *index_constant(Indexer *indexer, int64_t value);
-const Index *index_coordinate(Indexer *indexer, const char *name, int64_t extent, bool has_lanes);
+const Index *index_coordinate(Indexer *indexer, const char *name, int coordinate, int64_t extent,
+                              bool has_lanes);
 const Index *index_affine(Indexer *indexer, const Affine *affine, const Point *point, int rank);
 
 /* offset + factor * index */

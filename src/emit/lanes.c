@@ -18,6 +18,15 @@ static double penalty(const Access *access) {
     return step <= 1 ? 1 : (double)min_of(step, GATHER_PENALTY);
 }
 
+static int unit_step_axis(const Index *index, Axes others) {
+    for (int i = 0; i < index->count; i++) {
+        const Variable *variable = index->term[i].variable;
+        if (magnitude(index->term[i].factor) == 1 && variable->name && !variable->follows_lanes)
+            return others.axis[variable->coordinate - 1];
+    }
+    return -1;
+}
+
 LaneFit lane_fit(const Emitter *emitter, Node *node, Axes along) {
     const Plan *plan = emitter->schedule->plan;
     const Shape *shape = node ? &node->shape : &emitter->kernel->root->shape;
@@ -29,7 +38,7 @@ LaneFit lane_fit(const Emitter *emitter, Node *node, Axes along) {
     const Trace *trace = node ? trace_load(scratch, plan, node, &frame)
                               : trace_store(scratch, plan, emitter->kernel, &frame);
 
-    LaneFit fit = {.regular = true, .width = 4};
+    LaneFit fit = {.regular = true, .width = 4, .contiguous_axis = -1};
     for (int i = 0; i < trace->bounds.count; i++)
         fit.regular &= !divides_lane_coordinate(trace->bounds.items[i]->index);
     int64_t largest = 0;
@@ -46,6 +55,9 @@ LaneFit lane_fit(const Emitter *emitter, Node *node, Axes along) {
         const int64_t step = magnitude(index_lane_step(access->index));
         fit.cost +=
             (double)max_of(elements, largest / 16) * penalty(access) * (access->stored ? 2 : 1);
+        if (2 * elements >= largest && step >= GATHER_PENALTY)
+            fit.contiguous_axis =
+                (int)max_of(fit.contiguous_axis, unit_step_axis(access->index, others));
         if (2 * elements >= largest && (step || !index_is_regular(access->index)))
             fit.width = (int)min_of(fit.width, access_width(trace, access) *
                                                    (access_phase(trace, access) < 0 ? 1 : 2));

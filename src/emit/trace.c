@@ -91,6 +91,16 @@ static Point reshaped(Trace *trace, const Point *point, const Shape *from, const
     return result;
 }
 
+static bool is_zero_outside(const Trace *trace, const Value *value, const Bound *bound) {
+    if (!trace->loads_zeros || value->kind != VALUE_LOADED || value->access->bound != bound)
+        return false;
+    /* A load with stride 0 fills all lanes if any is live. */
+    for (; bound && index_lane_step(value->access->index) == 0; bound = bound->within)
+        if (!index_is_regular(bound->index) || index_lane_step(bound->index))
+            return false;
+    return true;
+}
+
 static const Value *compute_view(Trace *trace, const Node *view, const Point *point,
                                  const Bound *bound) {
     const Node *source = view->args[0];
@@ -105,7 +115,7 @@ static const Value *compute_view(Trace *trace, const Node *view, const Point *po
             return constant(trace, view->dtype, view->value);
     }
     const Value *value = evaluate(trace, source, &inner, inside);
-    if (inside == bound)
+    if (inside == bound || (view->value.integer == 0 && is_zero_outside(trace, value, inside)))
         return value;
     return choose(trace, inside, value, constant(trace, view->dtype, view->value));
 }
@@ -211,11 +221,12 @@ static Trace *start_trace(Arena *arena, const Plan *plan, const Shape *shape, co
     trace->plan = plan;
     trace->indexer = (Indexer){.arena = arena, .lanes = frame->lanes, .aligned = !frame->unaligned};
     trace->lane_extent = axes_extent(frame->coordinate[frame->along].axes, shape);
+    trace->loads_zeros = frame->loads_zeros;
     *point = origin(trace, shape);
     for (int i = 0; i <= MAX_RANK && frame->coordinate[i].name; i++) {
         const Coordinate *coordinate = &frame->coordinate[i];
         const Index *position =
-            index_coordinate(&trace->indexer, coordinate->name,
+            index_coordinate(&trace->indexer, coordinate->name, i,
                              axes_extent(coordinate->axes, shape), i == frame->along);
         index_split(&trace->indexer, position, shape, coordinate->axes, point);
     }

@@ -48,6 +48,7 @@ typedef struct Trace {
     const Plan *plan;
     Indexer indexer;
     int64_t lane_extent;
+    bool loads_zeros;
     LIST(const Bound *) bounds;
     LIST(const Access *) accesses;
     LIST(const Value *) values;

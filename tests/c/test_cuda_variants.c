@@ -227,6 +227,44 @@ static void test_patches(void) {
     check_product(A100, "contract by patches", (ProductCase){PATCHES, 1, 515, 130, 70, true});
 }
 
+static void test_stencils(void) {
+    const struct {
+        Shape image, filters;
+        WindowOptions options;
+    } cases[] = {
+        {SHAPE(2, 5, 18, 33), SHAPE(5, 1, 3, 3), {.groups = 5}},
+        {SHAPE(2, 6, 23, 20),
+         SHAPE(12, 1, 5, 2),
+         {.stride = {2, 3}, .padding = {2, 1}, .groups = 6}},
+        {SHAPE(1, 7, 21, 9),
+         SHAPE(1, 7, 3, 3),
+         {.padding = {3, 1}, .dilation = {3, 1}, .tf32 = true}},
+        {SHAPE(3, 4, 1, 300), SHAPE(4, 1, 1, 7), {.groups = 4}},
+    };
+    for (int i = 0; i < 2 * COUNT_OF(cases); i++) {
+        const Device *gpu = use_gpu(A100, "");
+        Case *c = case_start("stencil %d", i);
+        const Axes order = i % 2 ? AXES(0, 2, 3, 1) : AXES(0, 1, 2, 3);
+        const Shape shape = cases[i / 2].image;
+        Node *image = strided_input(c, F32, shape, permuted_layout(shape, order));
+        plant_non_finite(c, image);
+        Node *y = build_convolution(c->graph, image, random_input(c, F32, cases[i / 2].filters),
+                                    cases[i / 2].options);
+        add_strided_output(c, y, permuted_layout(y->shape, order));
+        check_on_device(c, gpu, "as a stencil");
+    }
+}
+
+static void test_transposing_maps(void) {
+    const Shape shapes[] = {SHAPE(1, 32, 32), SHAPE(3, 45, 71), SHAPE(2, 130, 17)};
+    for (int i = 0; i < COUNT_OF(shapes); i++) {
+        const Device *gpu = use_gpu(A100, i == 1 ? "map_items=2" : "");
+        Case *c = case_start("transposing map %d", i);
+        add_output(c, ir_unary(c->graph, OP_NEG, matrices(c, shapes[i], true)));
+        check_on_device(c, gpu, "map, transposing");
+    }
+}
+
 typedef struct TeamCase {
     const char *tuning, *variant;
     Reducer reducer;
@@ -247,7 +285,7 @@ static void test_scan_shapes(void) {
     const char *const rows = "scan along rows, looking back";
     const char *const columns = "scan across columns, looking back";
     const TeamCase cases[] = {
-        {"", rows, REDUCE_SUM, F32, SHAPE(2, 32768), 1},
+        {"", rows, REDUCE_SUM, F32, SHAPE(2, 81920), 1},
         {"team=4,team_depth=1", rows, REDUCE_SUM, F32, SHAPE(3, 301), 1, true},
         {"team=64,team_depth=1,scan_blocks=99", rows, REDUCE_SUM, I64, SHAPE(5, 4227), 1},
         {"team=2,team_depth=2", rows, REDUCE_MAX, F32, SHAPE(130, 64), 1, true},
@@ -316,6 +354,7 @@ int main(int argc, char **argv) {
     return RUN_TESTS(argc, argv, TEST(test_thin_products), TEST(test_every_mma_tile),
                      TEST(test_split_products), TEST(test_wgmma_products),
                      TEST(test_identity_is_exact), TEST(test_long_sums_do_not_drift),
-                     TEST(test_tf32_convolutions), TEST(test_patches), TEST(test_scan_shapes),
+                     TEST(test_tf32_convolutions), TEST(test_patches), TEST(test_stencils),
+                     TEST(test_transposing_maps), TEST(test_scan_shapes),
                      TEST(test_reduction_shapes), TEST(test_loop_spreads));
 }

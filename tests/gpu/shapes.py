@@ -11,8 +11,8 @@ from balun.tools.problems import find_problems
 
 PORTABLE = "portable"  # Stands for BALUN_CUDA_TIER=sm_80 among the values of BALUN_CUDA_TUNE.
 THIN = "thin_threads=128,thin_resident=4 thin_resident=3"
-SCAN = "team_depth=4 team_depth=16,scan_resident=2 scan_resident=4 scan_blocks=100000"
-COLUMNS = "team_depth=8 team_depth=16,scan_resident=2 team=8 scan_blocks=100000"
+SCAN = "team_depth=12,scan_resident=3 team_depth=16 team_depth=22 team_depth=48,scan_resident=1"
+COLUMNS = "team_depth=8 team_depth=16 team=8 team=16"
 PATCHES = " ".join(
     f"contract_forms=4,patch_filters={filters},patch_fragments={fragments}{more}"
     for filters, fragments in ((128, 1), (128, 2), (64, 1), (64, 2), (64, 4), (32, 2), (16, 4))
@@ -97,7 +97,7 @@ def alternating(x):
 SHAPES = {
     "conv2d-mish-mish": workload(
         "conv2d-mish-mish",
-        f"{PORTABLE} convolve_band=1 convolve_band=6 {PATCHES} "
+        f"{PORTABLE} convolve_band=6 convolve_chunk=64 convolve_chunk=16,convolve_stages=8 convolve_stages=3 {PATCHES} "
         + " ".join(f"{PORTABLE},{choice}" for choice in PATCHES.split()[::2]),
     ),
     "conv2d-mish-mish, no TF32": workload("conv2d-mish-mish", tf32=False),
@@ -116,6 +116,7 @@ SHAPES = {
     "matmul 1024": program(
         torch.mm, (1024, 1024), (1024, 1024), choices=f"{TILES} contract_forms=2"
     ),
+    "matmul 2048": program(torch.mm, (2048, 2048), (2048, 2048), choices="contract_forms=4"),
     "matmul 4096": program(
         torch.mm, (4096, 4096), (4096, 4096), choices=f"{PORTABLE} wgmma_band=8 wgmma_band=32"
     ),
@@ -138,10 +139,12 @@ SHAPES = {
     "conv 1-D": convolution((32, 64, 32768), 128, 3),
     "conv 3-D": convolution((16, 32, 32, 64, 64), 64, 3, nn.Mish()),
     "conv 3-D, 3 channels": convolution((128, 3, 16, 64, 64), 16, 3, nn.Tanh()),
-    "conv depthwise": convolution((16, 64, 256, 256), 64, 3, groups=64, choices=""),
+    "conv depthwise": convolution(
+        (16, 64, 256, 256), 64, 3, groups=64, choices="stencil_rows=4 stencil_rows=16"
+    ),
     "linear, batch 128": layers(lambda: nn.Linear(16384, 16384), (128, 16384), choices=PATCHES),
     "max pool": layers(lambda: nn.MaxPool2d(3, 2, 1), (64, 64, 224, 224)),
-    "transpose": program(lambda x: x.t().contiguous(), (16384, 16384)),
+    "transpose": program(lambda x: x.t().contiguous(), (16384, 16384), choices="map_items=2"),
     "transition, eval": layers(lambda: transition(48, 96), (64, 48, 200, 200)),
     "LSTM": layers(lambda: Recurrent(nn.LSTMCell(128, 256)), (40, 16, 128), (16, 256)),
     "GRU": layers(lambda: Recurrent(nn.GRUCell(100, 150)), (30, 5, 100), (5, 150)),
@@ -155,7 +158,11 @@ SHAPES = {
     "sum, odd rows": program(lambda x: x.sum(1), (1 << 18, 1001), choices="team_depth=16"),
     "sum, long rows": program(lambda x: x.sum(1), (4, 1 << 26), choices=REDUCE),
     "sum, columns": program(lambda x: x.sum(0), (16384, 16384), choices=COLUMNS),
-    "variance, few columns": program(lambda x: x.var(0), (1 << 22, 64), choices=f"{REDUCE} team=8"),
+    "variance, few columns": program(
+        lambda x: x.var(0),
+        (1 << 22, 64),
+        choices="team_depth=8 reduce_blocks=3 reduce_blocks=2,team_depth=8 reduce_blocks=2,team_depth=16",
+    ),
     "argmax, rows": program(lambda x: x.argmax(1), (16384, 16384)),
     "pointwise": program(lambda x: x * 2, (1 << 28,), choices="map_items=2 map_items=4"),
     "many small kernels": program(alternating, (64, 64)),

@@ -101,7 +101,7 @@ def main():
     parser.add_argument("results", help="the file of JSON lines to write")
     parser.add_argument("--only", default="", help="a regular expression for the shapes' names")
     parser.add_argument("--defaults", action="store_true", help="try no other tile choices")
-    parser.add_argument("--jobs", type=int, default=min(10, os.cpu_count()))
+    parser.add_argument("--jobs", type=int, default=min(8, os.cpu_count()))
     options = parser.parse_args()
     names = [name for name in SHAPES if re.search(options.only, name)]
     open(options.results, "w").close()

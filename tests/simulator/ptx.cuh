@@ -7,6 +7,7 @@
 
 #define INLINE inline
 #define UNROLL
+#define UNROLL_BY(count)
 #define NO_UNROLL
 
 #define KERNEL(resident_blocks)                                                                    \
@@ -90,6 +91,10 @@ template <int COUNT> INLINE void load_words_if(bool live, const void *p, u32 (&w
     static_assert(COUNT == 1 || COUNT == 2 || COUNT == 4, "no such load");
     if (live)
         sim_load(w, p, sizeof w);
+}
+
+INLINE void load_lasting_word_if(bool live, const void *p, u32 (&w)[1]) {
+    load_words_if(live, p, w);
 }
 
 template <int COUNT> INLINE void store_words_if(bool live, void *p, const u32 (&w)[COUNT]) {

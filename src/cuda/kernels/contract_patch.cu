@@ -13,6 +13,7 @@
 constexpr int TAPS = TAPS_Y * TAPS_X, GROUPS = 2 * STEPS, SLAB_K = GROUPS * GROUP_K;
 constexpr int SUMS = TILE_FILTERS / 2, BOX = TILE_IMAGES * TILE_Y * TILE_X;
 constexpr idx SLABS = pieces(K, SLAB_K), FILTER_TILES = pieces(FILTERS, TILE_FILTERS);
+constexpr int SLABS_UNROLLED = SLABS <= 3 ? SLABS : 1; /* Makes every k a constant. */
 constexpr idx TILES_X = pieces(WIDTH, TILE_X), TILES_Y = pieces(HEIGHT, TILE_Y);
 constexpr idx BOXES = pieces(IMAGES, TILE_IMAGES) * TILES_Y * TILES_X;
 
@@ -74,10 +75,11 @@ struct PatchShare {
             const idx x = corner.x * STRIDE_X + pixel % PATCH_X;
             const bool live = pixel < PATCH && image < IMAGES && y < height && x < width;
             UNROLL
-            for (int i = 0; i < GROUP_K; i += 4) {
+            for (int i = 0; i < GROUP_K; i += K_LANES) {
                 const idx k = slab * SLAB_K + group_of(item) * GROUP_K + i;
                 load_pixels(args, batch, image, y, x, k,
-                            K % SLAB_K == 0 ? live_lanes<4, 4>(0, live) : live_lanes<K, 4>(k, live),
+                            K % SLAB_K == 0 ? live_lanes<K_LANES, K_LANES>(0, live)
+                                            : live_lanes<K, K_LANES>(k, live),
                             &values[item][i]);
             }
         }
@@ -166,9 +168,11 @@ INLINE void settle(Sums &sums) {
 #endif
 }
 
-/* `rows` are the slots, at the first tap, of the rows that this lane names to load_matrices. */
+/* Calls `meanwhile` once the tensor cores have work. `rows` are the slots, at the first tap, of the
+ * rows that this lane names to load_matrices. */
+template <class Work>
 INLINE void multiply_slab(const Patch &patch, const FilterSlab &filters,
-                          const int (&rows)[FRAGMENTS], Sums &sums) {
+                          const int (&rows)[FRAGMENTS], Sums &sums, Work meanwhile) {
     const int lane = thread_index() % WARP;
     const bool second_of_pair = PAIRED && lane / 8 % 2;
     Fragments a[2];
@@ -184,6 +188,8 @@ INLINE void multiply_slab(const Patch &patch, const FilterSlab &filters,
                 a[turn % 2][i / USED_PLANES][i % USED_PLANES],
                 &patch[i % USED_PLANES][2 * step + lane / 16][rows[i / USED_PLANES] + shift]);
         multiply_step(a[turn % 2], filters[tap], step, sums);
+        if (turn == 0)
+            meanwhile();
     }
     settle(sums);
 }
@@ -241,7 +247,7 @@ KERNEL(RESIDENT_BLOCKS) {
     NO_UNROLL
     for (idx box = first_box; box < BOXES; box += WORKERS) {
         Sums sums = {};
-        NO_UNROLL
+        UNROLL_BY(SLABS_UNROLLED)
         for (idx slab = 0; slab < SLABS; slab++, buffer ^= 1) {
             share.stage(shared.patches[buffer], slab);
             await_copies();
@@ -250,21 +256,23 @@ KERNEL(RESIDENT_BLOCKS) {
 #endif
             sync_block();
 
-            const bool last = slab == SLABS - 1;
-            if (!last || box + WORKERS < BOXES) {
+            const auto fetch_next = [&] {
+                const bool last = slab == SLABS - 1;
+                /* Past the last box every pixel is dead. */
                 share.fetch(args, batch, last ? box + WORKERS : box, last ? 0 : slab + 1);
                 if (!KEEPS_FILTERS)
                     copy_filters(shared.filters[buffer ^ 1], filters + (last ? 0 : slab + 1), 1);
-            }
+            };
 
             /* The tensor cores truncate, so a long float32 sum adds each slab with rounding. */
             Sums part = {};
             multiply_slab(shared.patches[buffer], shared.filters[KEEPS_FILTERS ? slab : buffer],
-                          rows, RESTARTS ? part : sums);
+                          rows, RESTARTS ? part : sums, fetch_next);
             UNROLL
             for (int i = 0; RESTARTS && i < FRAGMENTS * SUMS; i++)
                 sums[i / SUMS][i % SUMS] += part[i / SUMS][i % SUMS];
         }
         store_box(args, batch, box, filter_tile * TILE_FILTERS, sums);
     }
+    await_copies();
 }

@@ -105,7 +105,8 @@ KERNEL(RESIDENT_BLOCKS) {
         load_columns(args, batch, first_n + lane / 4 * 4, b);
         if (strip == 0)
             sync_block();
-        _Pragma("unroll 2") for (int band = 0; band < TILE_M / 8; band++) {
+        UNROLL_BY(2)
+        for (int band = 0; band < TILE_M / 8; band++) {
             float sums[2][4];
             multiply_band(shared, band, b, sums);
             UNROLL

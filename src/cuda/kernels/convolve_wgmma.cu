@@ -8,9 +8,10 @@
  * horizontal tap is just another choice of registers. The three vertical taps are stacked along
  * wgmma's N: one image row adds to three output rows, and the oldest of them is then complete.
  *
- * One warpgroup runs the load hook and fills a ring. Two others own 64 positions each and take
- * turns at the tensor cores, so that the store hook of one always runs under the other's products.
- */
+ * One warpgroup runs the load hook and fills a ring, a chunk of channels at a time: more at once
+ * would overrun the little L1 that is left, and hold up the stores behind it. Two others own 64
+ * positions each. They run the store hook on a finished row bit by bit, between the next row's
+ * wgmmas, so it costs the tensor cores nothing and its stores come at an even pace. */
 #include "cuda/kernels/ring.cuh"
 
 constexpr int STRIP = 2 * 64, HALO = TAPS / 2 * 2;
@@ -19,7 +20,6 @@ constexpr int CHUNKS = pieces(CHANNELS, CHUNK), STEPS = CHUNK / 8; /* A stage is
 constexpr int ROW_SUMS = OUTPUTS / 2;                              /* Per thread. */
 constexpr idx SPAN = pieces(WIDTH, 2) * 2, BANDS = pieces(IMAGES * SPAN, STRIP *BAND);
 constexpr int GROUPS = pieces(FILTERS, OUTPUTS);
-enum { FIRST_TURN = 1 }; /* Named barriers: one for each consumer. */
 
 struct Shared {
     /* Along N the last vertical tap comes first, as it adds to the oldest output row. */
@@ -49,7 +49,8 @@ struct Share {
 
 INLINE void stage_filters(const Args *args, Shared &shared, int first_filter) {
     constexpr int channels = CHUNKS * CHUNK;
-    _Pragma("unroll 2") for (int i = thread_index(); i < OUTPUTS * channels; i += THREADS) {
+    UNROLL_BY(2)
+    for (int i = thread_index(); i < OUTPUTS * channels; i += THREADS) {
         const int output = i / 4 % OUTPUTS, channel = i / (4 * OUTPUTS) * 4 + i % 4;
         const bool live = first_filter + output < FILTERS && channel < CHANNELS;
         UNROLL
@@ -108,84 +109,111 @@ INLINE void produce(const Args *args, Shared &shared, const Share &share) {
     }
 }
 
-/* A lane's fragment rows g and g + 8 are the neighbouring pixels `own` and `own` + 1. */
-INLINE void multiply_chunk(const u32 (&stage)[CHUNK][PITCH], u64 filters, int own, int first_step,
-                           u32 (&a)[2][TAPS][4], float (&sums)[3 * ROW_SUMS]) {
-    UNROLL
-    for (int step = 0; step < STEPS; step++) {
-        auto &fragments = a[(first_step + step) % 2];
+/* A lane's fragment rows g and g + 8 are neighbouring pixels. These are the pixels that all their
+ * taps need, in the lane's two channels of one step. */
+struct Pixels {
+    Vector<u32, 2> pairs[2][1 + HALO / 2];
+
+    INLINE void read(const u32 (&stage)[CHUNK][PITCH], int step, int own) {
         UNROLL
         for (int half = 0; half < 2; half++) {
-            const auto *pairs =
-                (const Vector<u32, 2> *)&stage[8 * step + 4 * half + thread_index() % 4][own];
-            Vector<u32, 2> pixels[1 + HALO / 2];
+            const u32 *channel = stage[8 * step + 4 * half + thread_index() % 4];
             UNROLL
             for (int i = 0; i <= HALO / 2; i++)
-                pixels[i] = pairs[i];
-            UNROLL
-            for (int i = 0; i < 2 * TAPS; i++) {
-                const int tap = i / 2, pixel = tap + i % 2;
-                fragments[tap][2 * half + i % 2] = pixels[pixel / 2].word[pixel % 2];
-            }
+                pairs[half][i] = *(const Vector<u32, 2> *)&channel[own + 2 * i];
         }
-        UNROLL
-        for (int tap = 0; tap < TAPS; tap++)
-            pin(fragments[tap]);
-        wgmma_fence();
-        UNROLL
-        for (int tap = 0; tap < TAPS; tap++)
-            wgmma_tf32(sums, fragments[tap],
-                       filters + ((first_step + step) * TAPS + tap) * 2 * 3 * OUTPUTS, true);
-        wgmma_commit();
-        wgmma_wait<1>(); /* The other set of fragments is free again. */
     }
-}
 
-INLINE void store_row(const Args *args, const Share &share, idx row, int own,
-                      const float (&sums)[3 * ROW_SUMS]) {
-    const idx position = share.first_position(row) + own, y = row % HEIGHT - 2;
-    const idx image = QUOTIENT(position, SPAN), x = position - image * SPAN;
-    const bool complete = y >= 0 && row >= share.first + 2 && image < IMAGES;
-    const lanes_t live = live_lanes<WIDTH - TAPS + 1, 2>(x, complete);
-    UNROLL
-    for (int i = 0; i < ROW_SUMS / 2; i++) {
-        const int filter = share.first_filter + i / 2 * 8 + thread_index() % 4 * 2 + i % 2;
-        const float pair[2] = {sums[i / 2 * 4 + i % 2], sums[i / 2 * 4 + i % 2 + 2]};
-        store(args, image, filter, y, x, FILTERS % OUTPUTS == 0 || filter < FILTERS ? live : 0,
-              pair);
+    INLINE void arrange(u32 (&fragments)[TAPS][4]) const {
+        UNROLL
+        for (int tap = 0; tap < TAPS; tap++) {
+            UNROLL
+            for (int i = 0; i < 4; i++)
+                fragments[tap][i] = pairs[i / 2][(tap + i % 2) / 2].word[(tap + i % 2) % 2];
+            pin(fragments[tap]);
+        }
     }
-}
+};
+
+/* A complete output row, waiting to be stored a pair of pixels at a time. */
+struct Finished {
+    static constexpr int PAIRS = ROW_SUMS / 2;
+    float sums[ROW_SUMS];
+    idx image, y, x;
+    lanes_t live;
+
+    INLINE void take(const Share &share, idx row, int own, float (&from)[3 * ROW_SUMS]) {
+        const idx position = share.first_position(row) + own;
+        image = QUOTIENT(position, SPAN);
+        x = position - image * SPAN;
+        y = row % HEIGHT - 2;
+        live =
+            live_lanes<WIDTH - TAPS + 1, 2>(x, y >= 0 && row >= share.first + 2 && image < IMAGES);
+        UNROLL
+        for (int i = 0; i < ROW_SUMS; i++)
+            sums[i] = from[i];
+        UNROLL
+        for (int i = 0; i < 3 * ROW_SUMS; i++)
+            from[i] = i < 2 * ROW_SUMS ? from[i + ROW_SUMS] : 0;
+    }
+
+    /* The part-th of `parts` equal shares. */
+    INLINE void store_part(const Args *args, int first_filter, int part, int parts) const {
+        UNROLL
+        for (int i = 0; i < PAIRS; i++) {
+            if (i * parts / PAIRS != part)
+                continue;
+            const int filter = first_filter + i / 2 * 8 + thread_index() % 4 * 2 + i % 2;
+            const float pair[2] = {sums[i / 2 * 4 + i % 2], sums[i / 2 * 4 + i % 2 + 2]};
+            store(args, image, filter, y, x, FILTERS % OUTPUTS == 0 || filter < FILTERS ? live : 0,
+                  pair);
+        }
+    }
+};
 
 INLINE void consume(const Args *args, Shared &shared, const Share &share) {
-    const int consumer = thread_index() / WARPGROUP - 1;
+    constexpr int steps = CHUNKS * STEPS;
     const int own = (thread_index() - WARPGROUP) / 4 * 2;
     const u64 filters = matrix_descriptor(shared.filters, sizeof shared.filters[0][0][0]);
     float sums[3 * ROW_SUMS] = {};
+    Finished finished = {};
     Cursor cursor;
-    if (consumer == 1)
-        named_barrier_arrive(FIRST_TURN, 2 * WARPGROUP);
+    Pixels pixels;
+    const auto read_step = [&](int step) {
+        if (step % STEPS == 0)
+            cursor.await_full(shared.ring);
+        pixels.read(shared.pixels[cursor.stage], step % STEPS, own);
+    };
+
+    read_step(0);
     NO_UNROLL
     for (idx row = share.first; row < share.end; row++) {
-        u32 a[2][TAPS][4];
+        u32 fragments[2][TAPS][4];
         pin(sums);
         UNROLL
-        for (int chunk = 0; chunk < CHUNKS; chunk++, cursor.advance()) {
-            cursor.await_full(shared.ring);
-            if (chunk == 0)
-                named_barrier_wait(FIRST_TURN + consumer, 2 * WARPGROUP);
-            multiply_chunk(shared.pixels[cursor.stage], filters, own, chunk * STEPS, a, sums);
-            arrive_as_warp(&shared.ring.empty[cursor.stage]);
+        for (int step = 0; step < steps; step++) {
+            wgmma_wait<1>(); /* Frees this set of fragments. */
+            pixels.arrange(fragments[step % 2]);
+            wgmma_fence();
+            UNROLL
+            for (int tap = 0; tap < TAPS; tap++)
+                wgmma_tf32(sums, fragments[step % 2][tap],
+                           filters + (step * TAPS + tap) * 2 * 3 * OUTPUTS, true);
+            wgmma_commit();
+
+            if (step % STEPS == STEPS - 1) {
+                arrive_as_warp(&shared.ring.empty[cursor.stage]);
+                cursor.advance();
+            }
+            if (step + 1 < steps || row + 1 < share.end)
+                read_step(step + 1);
+            finished.store_part(args, share.first_filter, step, steps);
         }
-        if (consumer == 0 || row + 1 < share.end)
-            named_barrier_arrive(FIRST_TURN + 1 - consumer, 2 * WARPGROUP);
         wgmma_wait<0>();
         pin(sums);
-
-        store_row(args, share, row, own, sums);
-        UNROLL
-        for (int i = 0; i < 3 * ROW_SUMS; i++)
-            sums[i] = i < 2 * ROW_SUMS ? sums[i + ROW_SUMS] : 0;
+        finished.take(share, row, own, sums);
     }
+    finished.store_part(args, share.first_filter, 0, 1);
 }
 
 KERNEL(1) {
@@ -197,10 +225,10 @@ KERNEL(1) {
     stage_filters(args, shared, share.first_filter);
     sync_block();
     if (thread_index() < WARPGROUP) {
-        shrink_registers<104>();
+        shrink_registers<88>();
         produce(args, shared, share);
     } else {
-        grow_registers<200>();
+        grow_registers<208>();
         consume(args, shared, share);
     }
 }

@@ -109,7 +109,10 @@ INLINE void load_pairs(V (&even)[COUNT], V (&odd)[COUNT], const T *p, lanes_t li
 template <auto READ, i64 STRIDE, int GROUP, int PHASE, bool READ_ONLY, class V, int COUNT, class T>
 INLINE void load_lanes(V (&pack)[COUNT], const T *p, lanes_t live) {
     if constexpr (STRIDE == 0) {
-        const auto vector = load_vector<1, READ_ONLY>(p, live != 0);
+        constexpr bool is_broadcast = COUNT > 1 && READ_ONLY && sizeof(T) == 4;
+        auto vector = load_vector < 1, READ_ONLY && !is_broadcast > (p, live != 0 && !is_broadcast);
+        if constexpr (is_broadcast)
+            load_lasting_word_if(live != 0, p, vector.word);
         UNROLL
         for (int i = 0; i < COUNT; i++)
             pack[i] = READ(vector.element);

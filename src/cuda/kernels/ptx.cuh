@@ -4,7 +4,9 @@
 
 #define INLINE __device__ __forceinline__
 #define UNROLL _Pragma("unroll")
-#define NO_UNROLL _Pragma("unroll 1")
+#define PRAGMA(text) _Pragma(#text)
+#define UNROLL_BY(count) PRAGMA(unroll count)
+#define NO_UNROLL UNROLL_BY(1)
 
 #if CLUSTER > 1
 #define IN_CLUSTERS __cluster_dims__(CLUSTER, 1, 1)
@@ -78,6 +80,13 @@ INLINE void load_words_if(bool live, const void *p, u32 (&w)[2]) {
 INLINE void load_words_if(bool live, const void *p, u32 (&w)[4]) {
     asm("{.reg .pred p; setp.ne.u32 p, %5, 0; @p ld.global.nc.v4.b32 {%0, %1, %2, %3}, [%4];}"
         : "+r"(w[0]), "+r"(w[1]), "+r"(w[2]), "+r"(w[3])
+        : "l"(p), "r"((u32)live));
+}
+
+/* Likewise, for a word that many threads will want again: it stays in L1 as others stream by. */
+INLINE void load_lasting_word_if(bool live, const void *p, u32 (&w)[1]) {
+    asm("{.reg .pred p; setp.ne.u32 p, %2, 0; @p ld.global.nc.L1::evict_last.b32 %0, [%1];}"
+        : "+r"(w[0])
         : "l"(p), "r"((u32)live));
 }
 
