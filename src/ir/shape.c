@@ -19,6 +19,13 @@ void shape_append(Shape *shape, int64_t extent) {
     shape->dim[shape->rank++] = extent;
 }
 
+void shape_print(const Shape *shape, Text *text) {
+    text_add(text, "[");
+    for (int axis = 0; axis < shape->rank; axis++)
+        text_add(text, "%s%lld", axis ? ", " : "", (long long)shape->dim[axis]);
+    text_add(text, "]");
+}
+
 Axes axes_range(int first, int end) {
     Axes axes = {0};
     for (int axis = first; axis < end; axis++)

@@ -2,6 +2,8 @@
 #ifndef BALUN_IR_SHAPE_H
 #define BALUN_IR_SHAPE_H
 
+#include "base/text.h"
+
 #include <stdbool.h>
 #include <stdint.h>
 
@@ -37,6 +39,7 @@ typedef struct Interval {
 int64_t shape_elements(const Shape *shape);
 bool shape_equal(const Shape *a, const Shape *b);
 void shape_append(Shape *shape, int64_t extent); /* Fails as unsupported past MAX_RANK. */
+void shape_print(const Shape *shape, Text *text);
 
 Axes axes_range(int first, int end);
 Axes axes_without(Axes axes, Axes removed);

@@ -11,13 +11,6 @@ Value tensors_value(Graph *graph, Node *const *nodes, int count) {
     return (Value){VALUE_LIST, .count = count, .items = items};
 }
 
-static void shape_print(const Shape *shape, Text *text) {
-    text_add(text, "[");
-    for (int axis = 0; axis < shape->rank; axis++)
-        text_add(text, "%s%lld", axis ? ", " : "", (long long)shape->dim[axis]);
-    text_add(text, "]");
-}
-
 const char *shape_text(Graph *graph, const Shape *shape) {
     Text text = {.arena = graph->arena};
     shape_print(shape, &text);

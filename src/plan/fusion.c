@@ -85,7 +85,8 @@ static void make_root(Fuser *fuser, Node *node) {
     tally->last = node;
     const Node in_order = {.kind = NODE_PARAM, .dtype = F32, .shape = node->shape, .index = -1};
     Fusion *fusion = &fuser->fusion[node->id];
-    *fusion = (Fusion){.root = node, .arrangement = ir_intern(fuser->graph, &in_order)};
+    fusion->root = node;
+    fusion->arrangement = ir_intern(fuser->graph, &in_order);
     for (int i = 0; node->kind == NODE_CONCAT && i < node->arg_count; i++)
         fusion->piecewise |= i >= MOST_INLINED_PARTS || fuser->fusion[node->args[i]->id].root;
 }
@@ -106,12 +107,15 @@ static bool join_epilogue(Fuser *fuser, Node *node) {
         arrangement = arg->arrangement;
     }
     const int64_t size = fuser->tally[root->id].size + fuser->tally[node->id].size - 1;
-    if (size > 2 * (int64_t)LARGEST_EXPRESSION && node->kind != NODE_RESULT)
+    Fusion *fusion = &fuser->fusion[node->id];
+    fusion->oversized = size > 2 * (int64_t)LARGEST_EXPRESSION && node->kind != NODE_RESULT;
+    if (fusion->oversized)
         return false;
     fuser->tally[root->id].size = size;
     if (rearranges(node))
         arrangement = ir_with_args(fuser->graph, node, &arrangement);
-    fuser->fusion[node->id] = (Fusion){.root = root, .arrangement = arrangement};
+    fusion->root = root;
+    fusion->arrangement = arrangement;
     return true;
 }
 
@@ -148,9 +152,46 @@ static const char *why_stored(const Node *node, const Tally *tally) {
     return NULL;
 }
 
+const char *why_apart(const Fusion *fusion, const Node *reader, const Node *arg) {
+    if (fusion[reader->id].oversized)
+        return "its epilogue has grown too large";
+    switch (reader->kind) {
+    case NODE_REDUCE: return "its reader, a reduce or pool, needs other elements of it";
+    case NODE_SCAN: return "its reader, a scan, needs other elements of it";
+    case NODE_CONTRACT: return "its reader, a contraction, needs other elements of it";
+    case NODE_LOOP: return "its reader, a loop, needs other elements of it";
+    case NODE_VIEW:
+        return node_elements(reader) > node_elements(arg)
+                   ? "its reader needs other elements of it, through a broadcast, window or padding"
+                   : "its reader needs other elements of it, through a slice or window";
+    default:
+        return fusion[reader->id].awaited == fusion[arg->id].root
+                   ? "its reader needs other elements of it as well"
+                   : "its reader also waits for another kernel";
+    }
+}
+
+const char *describe_root(Arena *arena, const Node *root) {
+    const char *name = "view";
+    switch (root->kind) {
+    case NODE_MAP: name = op_info(root->op)->name; break;
+    case NODE_REDUCE: name = reducer_name(root->reducer); break;
+    case NODE_CONCAT: name = "concat"; break;
+    case NODE_SCAN: name = "scan"; break;
+    case NODE_CONTRACT: name = "contraction"; break;
+    case NODE_LOOP: name = "loop"; break;
+    default: break;
+    }
+    Text text = {.arena = arena};
+    text_add(&text, "%s ", name);
+    shape_print(&root->shape, &text);
+    return text.chars;
+}
+
 static void fuse_node(Fuser *fuser, Node *node) {
     const Tally *tally = &fuser->tally[node->id];
     add_up_arguments(fuser, node);
+    fuser->fusion[node->id].awaited = tally->last;
     if (is_heavy(node)) {
         fuser->tally[node->id].size = 1;
         make_root(fuser, node);
@@ -159,12 +200,9 @@ static void fuse_node(Fuser *fuser, Node *node) {
         if (tally->wanted || reason)
             make_root(fuser, node);
         if (reason) {
-            const char *name = node->kind == NODE_MAP      ? op_info(node->op)->name
-                               : node->kind == NODE_CONCAT ? "concat"
-                                                           : "a pool or view";
-            graph_note(fuser->graph,
-                       formatted(fuser->graph->arena, "declined: %s starts a kernel of its own: %s",
-                                 name, reason));
+            Arena *arena = fuser->graph->arena;
+            graph_note(fuser->graph, formatted(arena, "declined: %s starts a kernel of its own: %s",
+                                               describe_root(arena, node), reason));
         }
     }
 }

@@ -8,10 +8,18 @@ typedef struct Fusion {
     Node *root; /* The root whose kernel produces this node, or NULL if its readers compute it. */
     Node *arrangement; /* With `root`: stands for where the root's elements lie in this node. */
     bool piecewise;    /* A concat whose parts are written to it separately. Its own root. */
+    Node *awaited;     /* The last root that it depends on, itself apart. */
+    bool oversized;    /* Whether only its size kept it out of that root's epilogue. */
 } Fusion;
 
 /* By node id. Every output and update gets a root, so none may be an input itself. */
 Fusion *fuse_graph(Graph *graph, const bool *live);
+
+/* Why `reader` is not in the kernel that produces its argument `arg`. */
+const char *why_apart(const Fusion *fusion, const Node *reader, const Node *arg);
+
+/* A root in a word or two, with its shape. */
+const char *describe_root(Arena *arena, const Node *root);
 
 /* Whether a reduce is short enough to be spelled out as a pointwise expression. */
 bool reduce_unrolls(const Node *node);

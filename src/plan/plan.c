@@ -6,6 +6,8 @@
 #include "ir/view.h"
 #include "plan/fusion.h"
 
+enum { CHEAP_COST = 4 }; /* In the units of OpInfo.cost. */
+
 typedef struct Group {
     Kernel *kernel;
     LIST(Node *) needs; /* Roots that must run first. */
@@ -102,25 +104,65 @@ static Kernel *producer(const Planner *planner, const Node *node) {
     return root && !planner->fusion[root->id].piecewise ? planner->groups[root->id].kernel : NULL;
 }
 
-static void place_node(Planner *planner, Node *node, Place place) {
+static void place_node(Planner *planner, Node *node, Place place, const char *reason) {
     Plan *plan = planner->plan;
     Kernel *kernel = producer(planner, node);
     if (kernel)
-        PUSH(plan->arena, kernel->stores, (Store){node, place});
+        PUSH(plan->arena, kernel->stores, (Store){node, place, reason});
     if (!plan->places[node->id])
         plan->places[node->id] = arena_copy(plan->arena, &place, sizeof place);
 }
 
-/* Lets other kernels read `node`. A view costs its readers nothing, so what it views is stored. */
-static void keep_in_memory(Planner *planner, Node *node) {
-    Plan *plan = planner->plan;
-    while (!plan_place(plan, node) && planner->fusion[node->id].root != node &&
+/* A view costs its readers nothing, so what it views is stored. */
+static Node *node_to_store(const Planner *planner, Node *node) {
+    while (!plan_place(planner->plan, node) && planner->fusion[node->id].root != node &&
            (node->kind == NODE_VIEW || node->kind == NODE_RESHAPE))
         node = node->args[0];
+    return node;
+}
+
+/* Lets other kernels read `node`. */
+static void keep_in_memory(Planner *planner, Node *node, const char *reason) {
+    Plan *plan = planner->plan;
+    node = node_to_store(planner, node);
     if (plan_place(plan, node))
         return;
     const int buffer = plan_add_buffer(plan, node_elements(node) * dtype_size(node->dtype));
-    place_node(planner, node, (Place){buffer, row_major(&node->shape)});
+    place_node(planner, node, (Place){buffer, row_major(&node->shape)}, reason);
+}
+
+/* Whether a few additions make `node` from constants and what the kernel of `root` stores. */
+static bool follows_cheaply(const Planner *planner, const Node *root, const Node *node, int *cost) {
+    if (node->kind == NODE_CONST)
+        return true;
+    if (plan_place(planner->plan, node))
+        return planner->fusion[node->id].root == root;
+    if (node->kind != NODE_MAP || node == root || (*cost += op_info(node->op)->cost) > CHEAP_COST)
+        return false;
+    for (int i = 0; i < node->arg_count; i++)
+        if (!follows_cheaply(planner, root, node->args[i], cost))
+            return false;
+    return true;
+}
+
+/* Stores what one kernel makes and another reads, unless the reader can cheaply make it again. */
+static void place_shared_nodes(Planner *planner) {
+    const Plan *plan = planner->plan;
+    const char **reasons = NEW_ARRAY(plan->arena, const char *, plan->planned_nodes);
+    for (int id = plan->planned_nodes - 1; id >= 0; id--) {
+        const Node *reader = planner->graph->nodes.items[id];
+        for (int i = 0; planner->live[id] && i < reader->arg_count; i++) {
+            Node *arg = reader->args[i];
+            const Node *root = planner->fusion[arg->id].root;
+            if (root && root != planner->fusion[id].root)
+                reasons[node_to_store(planner, arg)->id] = why_apart(planner->fusion, reader, arg);
+        }
+    }
+    for (int id = 0; id < plan->planned_nodes; id++) {
+        Node *node = planner->graph->nodes.items[id];
+        if (reasons[id] && !follows_cheaply(planner, planner->fusion[id].root, node, &(int){0}))
+            keep_in_memory(planner, node, reasons[id]);
+    }
 }
 
 static Place callers_place(Plan *plan, const Node *node, const Layout *layout) {
@@ -136,12 +178,12 @@ static Place place_of_part(const Plan *plan, const Node *concat, int64_t start) 
 }
 
 static void place_parts(Planner *planner, Node *concat) {
-    keep_in_memory(planner, concat);
+    keep_in_memory(planner, concat, NULL);
     int64_t start = 0;
     for (int i = 0; i < concat->arg_count; i++) {
         Node *part = concat->args[i];
         if (producer(planner, part))
-            place_node(planner, part, place_of_part(planner->plan, concat, start));
+            place_node(planner, part, place_of_part(planner->plan, concat, start), NULL);
         start += part->shape.dim[concat->axis];
     }
 }
@@ -151,25 +193,18 @@ static void place_nodes(Planner *planner) {
     const Graph *graph = planner->graph;
     for (int i = 0; i < graph->inputs.count; i++) {
         const Input *input = &graph->inputs.items[i];
-        place_node(planner, input->node, callers_place(plan, input->node, &input->layout));
+        place_node(planner, input->node, callers_place(plan, input->node, &input->layout), NULL);
     }
     for (int i = 0; i < graph->outputs.count; i++) {
         const Output *output = &graph->outputs.items[i];
         const Place place = callers_place(plan, output->node, &output->layout);
         if (node_elements(output->node))
-            place_node(planner, output->node, place);
+            place_node(planner, output->node, place, NULL);
     }
     for (int id = 0; id < plan->planned_nodes; id++)
         if (planner->fusion[id].piecewise)
             place_parts(planner, graph->nodes.items[id]);
-    for (int id = 0; id < plan->planned_nodes; id++) {
-        const Node *reader = graph->nodes.items[id];
-        for (int i = 0; planner->live[id] && i < reader->arg_count; i++) {
-            const Node *root = planner->fusion[reader->args[i]->id].root;
-            if (root && root != planner->fusion[id].root)
-                keep_in_memory(planner, reader->args[i]);
-        }
-    }
+    place_shared_nodes(planner);
 }
 
 /* Calls visit on each node in memory that a group reads, itself or through computed nodes. */
@@ -302,7 +337,7 @@ static void list_kernels(Planner *planner) {
         if (updates_in_place(planner, update)) {
             PUSH(plan->arena, producer(planner, update->node)->stores, store);
         } else {
-            keep_in_memory(planner, update->node);
+            keep_in_memory(planner, update->node, "the input that it updates is still being read");
             PUSH(plan->arena, late_copies, store);
         }
     }
@@ -331,6 +366,19 @@ static void form_groups(Planner *planner) {
 static void copy_if_leaf(Graph *graph, Node **wanted) {
     if ((*wanted)->kind == NODE_INPUT || (*wanted)->kind == NODE_CONST)
         *wanted = copy_of(graph, *wanted);
+}
+
+/* A map's root has a note already, which says why it is a root. */
+static void note_temporaries(Plan *plan) {
+    for (int i = 0; i < plan->kernels.count; i++) {
+        const Kernel *kernel = plan->kernels.items[i];
+        for (int store = 0; kernel->family != FAMILY_MAP && store < kernel->stores.count; store++)
+            if (kernel->stores.items[store].reason)
+                graph_note(plan->graph,
+                           formatted(plan->arena, "declined: %s goes through memory: %s",
+                                     describe_root(plan->arena, kernel->root),
+                                     kernel->stores.items[store].reason));
+    }
 }
 
 Plan *plan_graph(Graph *graph) {
@@ -365,5 +413,6 @@ Plan *plan_graph(Graph *graph) {
     for (int i = 0; i < graph->updates.count; i++)
         order_groups_for(&planner, graph->updates.items[i].node);
     list_kernels(&planner);
+    note_temporaries(plan);
     return plan;
 }

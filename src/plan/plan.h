@@ -24,6 +24,7 @@ typedef struct Place {
 typedef struct Store {
     Node *node;
     Place place;
+    const char *reason; /* For a temporary: why its first reader is in another kernel. */
 } Store;
 
 typedef enum Family {
