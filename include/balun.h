@@ -18,9 +18,10 @@ typedef enum balun_status {
     BALUN_INVALID,     /* A bad argument or program. */
     BALUN_UNSUPPORTED, /* A valid program that Balun cannot compile. */
     BALUN_NO_MEMORY,
-    BALUN_TOOLCHAIN, /* The C compiler, NVRTC or the kernel cache is missing or failed. */
-    BALUN_DEVICE,    /* The GPU or its driver is missing or failed. */
-    BALUN_INTERNAL,  /* A bug in Balun. */
+    BALUN_TOOLCHAIN,    /* The C compiler, NVRTC or the kernel cache is missing or failed. */
+    BALUN_DEVICE,       /* The GPU or its driver is missing or failed. */
+    BALUN_INTERNAL,     /* A bug in Balun. */
+    BALUN_OUT_OF_RANGE, /* A tensor of indices holds one that is outside its axis. */
 } balun_status;
 
 /* Why the latest failing call on this thread failed, and what to do about it. */

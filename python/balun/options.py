@@ -12,7 +12,7 @@ MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-
 
 @dataclass(frozen=True)
 class Options:
-    strict: bool = False  # Raise instead of running anything in PyTorch.
+    strict: bool = False  # Raise instead of running anything in PyTorch but random operators.
     reference: bool = False  # Interpret CPU graphs slowly, with no rewrites or kernels.
 
     @classmethod

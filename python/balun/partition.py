@@ -27,6 +27,16 @@ def is_view(node: fx.Node) -> bool:
     return isinstance(node.target, OpOverload) and node.target.is_view
 
 
+def is_random(node: fx.Node) -> bool:
+    """Attention and recurrent layers are tagged as random, but are so only with dropout."""
+    target = node.target
+    if not isinstance(target, OpOverload) or torch.Tag.nondeterministic_seeded not in target.tags:
+        return False
+    defaults = {argument.name: argument.default_value for argument in target._schema.arguments}
+    given = defaults | dict(zip(defaults, node.args, strict=False)) | dict(node.kwargs)
+    return all(given.get(name) != 0 for name in ("dropout", "dropout_p"))
+
+
 def base_of(node: fx.Node) -> fx.Node:
     while is_view(node):
         node = node.all_input_nodes[0]
@@ -80,7 +90,9 @@ class Partition:
         try:
             device = self.prober.device_for(node)
         except _core.Unsupported as error:
-            if not is_number or isinstance(node.target, OpOverload):
+            if is_random(node):  # Allowed even when strict: only PyTorch can draw eager's numbers.
+                self.fallbacks.append(Fallback(str(node.target), "it draws random numbers"))
+            elif not is_number or isinstance(node.target, OpOverload):
                 self.fallbacks.append(self.options.allow(Fallback(str(node.target), str(error))))
             self.steps.append(node)
             return

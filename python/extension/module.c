@@ -4,13 +4,14 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-static PyObject *error_type, *invalid_type, *unsupported_type;
+static PyObject *error_type, *invalid_type, *unsupported_type, *out_of_range_type;
 
 PyObject *raise_failure(balun_status status) {
-    PyObject *type = status == BALUN_NO_MEMORY     ? PyExc_MemoryError
-                     : status == BALUN_INVALID     ? invalid_type
-                     : status == BALUN_UNSUPPORTED ? unsupported_type
-                                                   : error_type;
+    PyObject *type = status == BALUN_NO_MEMORY      ? PyExc_MemoryError
+                     : status == BALUN_INVALID      ? invalid_type
+                     : status == BALUN_UNSUPPORTED  ? unsupported_type
+                     : status == BALUN_OUT_OF_RANGE ? out_of_range_type
+                                                    : error_type;
     return PyErr_Format(type, "%s", balun_error_message());
 }
 
@@ -55,11 +56,21 @@ static bool add_exception(PyObject *module, const char *name, PyObject *base, Py
     return *type && PyModule_AddObjectRef(module, strchr(name, '.') + 1, *type) == 0;
 }
 
+/* PyTorch raises IndexError from some operators and RuntimeError from others, so it is both. */
+static bool add_out_of_range(PyObject *module) {
+    PyObject *bases = PyTuple_Pack(2, error_type, PyExc_IndexError);
+    const bool added =
+        bases && add_exception(module, "balun.OutOfRange", bases, &out_of_range_type);
+    Py_XDECREF(bases);
+    return added;
+}
+
 PyMODINIT_FUNC PyInit__core(void) {
     PyObject *module = PyModule_Create(&definition);
     if (module && add_exception(module, "balun.Error", PyExc_RuntimeError, &error_type) &&
         add_exception(module, "balun.Invalid", error_type, &invalid_type) &&
-        add_exception(module, "balun.Unsupported", error_type, &unsupported_type))
+        add_exception(module, "balun.Unsupported", error_type, &unsupported_type) &&
+        add_out_of_range(module))
         return module;
     Py_XDECREF(module);
     return NULL;

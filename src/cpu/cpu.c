@@ -83,6 +83,7 @@ Backend *cpu_backend(Arena *arena) {
     cpu->target = host_target();
     cpu->compiler = compiler_find(arena, cpu->target.isa->name);
     cpu->backend = (Backend){.toolchain = cpu->compiler.identity,
+                             .synchronous = true,
                              .schedule = schedule_kernel,
                              .compile = compile,
                              .load = load,

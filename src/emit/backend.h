@@ -20,6 +20,10 @@ struct Backend {
     /* The most recurrent weights that its loop kernel is good for, or 0 for no limit. */
     int64_t loop_weight_bytes;
 
+    /* Whether kernels raise an alarm by writing to the host's memory before `run` returns. If not,
+     * the device reports it later. */
+    bool synchronous;
+
     /* Appends the kernel's launches. */
     void (*schedule)(Backend *backend, Schedule *schedule, const Kernel *kernel);
 

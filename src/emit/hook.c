@@ -47,9 +47,11 @@ static void print_index(Emitter *emitter, const Index *index, int64_t shift, Ind
         largest += magnitude(factor) * variable->range.high;
         text_add(text, "%s%s", factor < 0 ? (i ? " - " : "-") : (i ? " + " : ""),
                  form & WIDE ? "(i64)" : "");
-        if (variable->motion == IRREGULAR)
+        if (variable->motion == IRREGULAR && variable->dividend)
             print_quotient(emitter, variable, form);
-        else if (variable->dividend)
+        else if (variable->motion == IRREGULAR)
+            text_add(text, "(idx)pick%d[lane]", variable->number);
+        else if (!variable->name)
             text_add(text, "q%d", variable->number);
         else
             text_add(text, variable->motion == STEPS && form & ANY_LANE ? "(%s + lane)" : "%s",
@@ -74,7 +76,7 @@ static void mark_used(const Index *index, bool *used) {
     }
 }
 
-static void print_variables(Emitter *emitter, const Trace *trace) {
+static void print_variables(Emitter *emitter, const Trace *trace, int stage) {
     const Indexer *indexer = &trace->indexer;
     bool *used = NEW_ARRAY(indexer->arena, bool, indexer->variables.count);
     for (int i = 0; i < trace->bounds.count; i++)
@@ -85,7 +87,7 @@ static void print_variables(Emitter *emitter, const Trace *trace) {
         const Variable *variable = indexer->variables.items[i];
         if (!variable->dividend) {
             emitter->largest_index = max_of(emitter->largest_index, variable->range.high);
-        } else if (used[i] && variable->motion == STILL) {
+        } else if (used[i] && variable->motion == STILL && variable->stage == stage) {
             text_add(&emitter->hooks, "    const idx q%d = ", i);
             print_quotient(emitter, variable, FIRST_LANE);
             text_add(&emitter->hooks, ";\n");
@@ -139,7 +141,7 @@ static const Access *find_partner(const Trace *trace, const Access *access) {
     for (int i = 0; phase >= 0 && i < trace->accesses.count; i++) {
         const Access *other = trace->accesses.items[i];
         if (other->place == access->place && other->bound == access->bound &&
-            access_phase(trace, other) == 1 - phase &&
+            other->stage == access->stage && access_phase(trace, other) == 1 - phase &&
             other->index->offset - access->index->offset == 1 - 2 * phase &&
             index_same_terms(other->index, access->index))
             return other;
@@ -178,7 +180,12 @@ static void print_load(Emitter *emitter, const Trace *trace, const Access *acces
 static void print_store(Emitter *emitter, const Trace *trace, const Access *access) {
     Text *text = &emitter->hooks;
     const char *type = memory_type(access->node->dtype);
-    if (index_is_regular(access->index)) {
+    REQUIRE(access->place);
+    if (plan_is_alarm(trace->plan, access->place->buffer)) {
+        text_add(text, "    FOR_LANES(live) if (x%d[lane]) RAISE_ALARM(", access->number);
+        print_address(emitter, access, ANY_LANE);
+        text_add(text, ");\n");
+    } else if (index_is_regular(access->index)) {
         text_add(text, "    STORE(x%d, %s, ", access->number, type);
         print_address(emitter, access, FIRST_LANE);
         text_add(text, ", %" PRId64 ", %d, live);\n", index_lane_step(access->index),
@@ -249,8 +256,20 @@ static void print_op(Text *text, Arena *arena, const Value *value) {
         text_add(text, "%s", expression);
 }
 
-void print_values(Text *text, const Trace *trace, const char *indent) {
+static void mark_needed(const Value *value, bool *needed) {
+    if (!value || needed[value->number])
+        return;
+    needed[value->number] = true;
+    for (int i = 0; i < COUNT_OF(value->args); i++)
+        mark_needed(value->args[i], needed);
+}
+
+/* All of them if `needed` is null. */
+static void print_some_values(Text *text, const Trace *trace, const char *indent,
+                              const bool *needed) {
     for (int i = 0; i < trace->values.count; i++) {
+        if (needed && !needed[i])
+            continue;
         const Value *value = trace->values.items[i];
         const char *type = spelling(value->dtype).vector;
         text_add(text, "%sconst %s t%d = ", indent, type, i);
@@ -270,6 +289,39 @@ void print_values(Text *text, const Trace *trace, const char *indent) {
     }
 }
 
+void print_values(Text *text, const Trace *trace, const char *indent) {
+    print_some_values(text, trace, indent, NULL);
+}
+
+static void print_pick(Text *text, const Trace *trace, const Pick *pick) {
+    const int number = pick->variable->number;
+    bool *needed = NEW_ARRAY(trace->indexer.arena, bool, trace->values.count);
+    mark_needed(pick->value, needed);
+    text_add(text, "    PACK(vl, pick%d);\n    EACH_LANE() {\n", number);
+    print_some_values(text, trace, "        ", needed);
+    text_add(text, "        LANE(pick%d) = t%d;\n    }\n", number, pick->value->number);
+    if (pick->variable->motion == STILL) /* Any live lane has it. */
+        text_add(text, "    idx q%d = 0;\n    FOR_LANES(%s) q%d = (idx)pick%d[lane];\n", number,
+                 live_lanes(trace, pick->bound), number, number);
+}
+
+static void print_stage(Emitter *emitter, const Trace *trace, int stage) {
+    const Access *const *accesses = trace->accesses.items;
+    print_variables(emitter, trace, stage);
+    for (int i = 0; i < trace->bounds.count; i++)
+        if (trace->bounds.items[i]->stage == stage)
+            print_bound(emitter, trace, trace->bounds.items[i]);
+    for (int i = 0; i < trace->accesses.count; i++)
+        if (accesses[i]->stage == stage)
+            text_add(&emitter->hooks, "    PACK(%s, x%d);\n",
+                     spelling(accesses[i]->node->dtype).vector, i);
+    for (int i = 0; i < trace->accesses.count; i++)
+        if (accesses[i]->stage == stage && !accesses[i]->stored)
+            print_load(emitter, trace, accesses[i]);
+    if (stage < trace->picks.count)
+        print_pick(&emitter->hooks, trace, &trace->picks.items[stage]);
+}
+
 static void print_hook(Emitter *emitter, const char *name, const Frame *frame, const char *arrays,
                        const Trace *trace) {
     Text *text = &emitter->hooks;
@@ -277,17 +329,14 @@ static void print_hook(Emitter *emitter, const char *name, const Frame *frame, c
     for (int i = 0; i <= MAX_RANK && frame->coordinate[i].name; i++)
         text_add(text, ", idx %s", frame->coordinate[i].name);
     text_add(text, ", lanes_t live%s) {\n    enum { HOOK_LANES = %d };\n", arrays, frame->lanes);
-    print_variables(emitter, trace);
-    for (int i = 0; i < trace->bounds.count; i++)
-        print_bound(emitter, trace, trace->bounds.items[i]);
+    for (int stage = 0; stage <= trace->picks.count; stage++)
+        print_stage(emitter, trace, stage);
+    bool *needed = NEW_ARRAY(trace->indexer.arena, bool, trace->values.count);
+    mark_needed(trace->result, needed);
     for (int i = 0; i < trace->accesses.count; i++)
-        text_add(text, "    PACK(%s, x%d);\n",
-                 spelling(trace->accesses.items[i]->node->dtype).vector, i);
-    for (int i = 0; i < trace->accesses.count; i++)
-        if (!trace->accesses.items[i]->stored)
-            print_load(emitter, trace, trace->accesses.items[i]);
+        mark_needed(trace->accesses.items[i]->stored, needed);
     text_add(text, "    EACH_LANE() {\n");
-    print_values(text, trace, "        ");
+    print_some_values(text, trace, "        ", needed);
     for (int i = 0; i < trace->accesses.count; i++)
         if (trace->accesses.items[i]->stored)
             text_add(text, "        LANE(x%d) = t%d;\n", i,

@@ -45,6 +45,7 @@ static void add_multiple(Index *sum, const Index *index, int64_t factor) {
 
 static const Variable *add_variable(Indexer *indexer, Variable variable) {
     variable.number = indexer->variables.count;
+    variable.stage = indexer->picks;
     const Variable *copy = arena_copy(indexer->arena, &variable, sizeof variable);
     PUSH(indexer->arena, indexer->variables, copy);
     return copy;
@@ -64,6 +65,14 @@ const Index *index_coordinate(Indexer *indexer, const char *name, int coordinate
                                          .range = {0, extent - 1},
                                          .motion = has_lanes && indexer->lanes > 1 ? STEPS : STILL,
                                          .follows_lanes = has_lanes});
+    return intern(indexer, &(Index){.count = 1, .term = {{variable, 1}}});
+}
+
+const Index *index_pick(Indexer *indexer, int64_t extent, bool differs_by_lane) {
+    indexer->picks++;
+    const Variable *variable =
+        add_variable(indexer, (Variable){.range = {0, extent - 1},
+                                         .motion = differs_by_lane ? IRREGULAR : STILL});
     return intern(indexer, &(Index){.count = 1, .term = {{variable, 1}}});
 }
 

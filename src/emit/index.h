@@ -25,16 +25,18 @@ typedef struct Index {
 typedef enum Motion {
     STILL,     /* The same in all lanes. */
     STEPS,     /* The coordinate that lanes run along. */
-    IRREGULAR, /* A quotient that can change from one lane to the next. */
+    IRREGULAR, /* A quotient or a pick that can change from one lane to the next. */
 } Motion;
 
-/* A coordinate, or dividend / divisor where the dividend is not negative. */
+/* A coordinate; dividend / divisor, where the dividend is not negative; or a pick, which is an
+ * index that comes from the data. */
 typedef struct Variable {
     int number;
     const char *name; /* Of a coordinate, as is its place in the frame. */
     int coordinate;
     const Index *dividend;
     int64_t divisor;
+    int stage; /* How many picks there were once it was made. */
     Interval range;
     Motion motion;
     bool follows_lanes; /* Whether it depends on the lanes' coordinate at all. */
@@ -45,6 +47,7 @@ typedef struct Indexer {
     Arena *arena;
     int lanes;
     bool aligned; /* Whether the lanes' coordinate is a multiple of `lanes`. */
+    int picks;
     LIST(const Variable *) variables;
     LIST(const Index *) indices;
 } Indexer;
@@ -57,6 +60,7 @@ typedef struct Point {
 const Index *index_constant(Indexer *indexer, int64_t value);
 const Index *index_coordinate(Indexer *indexer, const char *name, int coordinate, int64_t extent,
                               bool has_lanes);
+const Index *index_pick(Indexer *indexer, int64_t extent, bool differs_by_lane);
 const Index *index_affine(Indexer *indexer, const Affine *affine, const Point *point, int rank);
 
 /* offset + factor * index */

@@ -15,7 +15,22 @@ typedef struct Evaluated {
 static const Value *evaluate(Trace *trace, const Node *node, const Point *point,
                              const Bound *bound);
 
+static bool moves_with_lanes(const Index *index) {
+    return !index_is_regular(index) || index_lane_step(index);
+}
+
+static bool differs_by_lane(const Value *value) {
+    bool differs = value->kind == VALUE_ARGUMENT || value->kind == VALUE_PARAM ||
+                   (value->access && moves_with_lanes(value->access->index));
+    for (const Bound *bound = value->bound; bound; bound = bound->within)
+        differs |= moves_with_lanes(bound->index);
+    for (int i = 0; i < COUNT_OF(value->args) && value->args[i]; i++)
+        differs |= value->args[i]->differs_by_lane;
+    return differs;
+}
+
 static const Value *add_value(Trace *trace, Value value) {
+    value.differs_by_lane = differs_by_lane(&value);
     value.number = trace->values.count;
     const Value *copy = arena_copy(trace->indexer.arena, &value, sizeof value);
     PUSH(trace->indexer.arena, trace->values, copy);
@@ -42,6 +57,7 @@ static const Value *choose(Trace *trace, const Bound *bound, const Value *inside
 
 static const Access *add_access(Trace *trace, Access access) {
     access.number = trace->accesses.count;
+    access.stage = trace->picks.count;
     const Access *copy = arena_copy(trace->indexer.arena, &access, sizeof access);
     PUSH(trace->indexer.arena, trace->accesses, copy);
     return copy;
@@ -68,7 +84,7 @@ static bool narrow(Trace *trace, const Bound **bound, const Index *index, int64_
             return true;
         }
     }
-    const Bound narrower = {trace->bounds.count, *bound, index, extent};
+    const Bound narrower = {trace->bounds.count, *bound, index, extent, trace->picks.count};
     *bound = arena_copy(trace->indexer.arena, &narrower, sizeof narrower);
     PUSH(trace->indexer.arena, trace->bounds, *bound);
     return true;
@@ -138,6 +154,25 @@ static const Value *compute_concat(Trace *trace, const Node *concat, const Point
     return value ? value : constant(trace, concat->dtype, (Scalar){0});
 }
 
+static const Value *limited(Trace *trace, Op op, const Value *value, int64_t limit) {
+    const Value *args[3] = {value, constant(trace, I64, (Scalar){.integer = limit})};
+    return operation(trace, op, I64, args);
+}
+
+static const Value *compute_gather(Trace *trace, const Node *gather, const Point *point,
+                                   const Bound *bound) {
+    Point inner = *point;
+    for (int i = 0, axis = gather->shape.rank; i < gather->axes; i++, axis++) {
+        const int64_t extent = gather->args[0]->shape.dim[axis];
+        const Value *place = evaluate(trace, gather->args[1 + i], point, bound);
+        place = limited(trace, OP_MAX, limited(trace, OP_MIN, place, extent - 1), 0);
+        inner.at[axis] = index_pick(&trace->indexer, extent, place->differs_by_lane);
+        PUSH(trace->indexer.arena, trace->picks,
+             (Pick){place, bound, inner.at[axis]->term[0].variable});
+    }
+    return evaluate(trace, gather->args[0], &inner, bound);
+}
+
 static const Value *compute_short_reduce(Trace *trace, const Node *reduce, const Point *point,
                                          const Bound *bound) {
     static const Op on_numbers[] = {[REDUCE_SUM] = OP_ADD,
@@ -169,6 +204,7 @@ static const Value *compute(Trace *trace, const Node *node, const Point *point,
     case NODE_IOTA: return load(trace, node, NULL, point->at[0], bound);
     case NODE_VIEW: return compute_view(trace, node, point, bound);
     case NODE_CONCAT: return compute_concat(trace, node, point, bound);
+    case NODE_GATHER: return compute_gather(trace, node, point, bound);
     case NODE_REDUCE: return compute_short_reduce(trace, node, point, bound);
     case NODE_PARAM:
         return add_value(trace,

@@ -1,5 +1,8 @@
 /* One hook as straight-line code: the memory accesses and arithmetic for one element of a node,
- * with views and concats dissolved into addresses and bounds. */
+ * with views and concats dissolved into addresses and bounds.
+ *
+ * A gather ends a stage: its index, a pick, is computed from what has been loaded so far, and the
+ * bounds and addresses of later stages may use it. */
 #ifndef BALUN_EMIT_TRACE_H
 #define BALUN_EMIT_TRACE_H
 
@@ -12,6 +15,7 @@ typedef struct Bound {
     const struct Bound *within;
     const Index *index;
     int64_t extent;
+    int stage;
 } Bound;
 
 typedef struct Access {
@@ -21,6 +25,7 @@ typedef struct Access {
     const Index *index; /* In elements from the start of the buffer. */
     const Bound *bound;
     const struct Value *stored; /* Null for a load. */
+    int stage;
 } Access;
 
 typedef enum ValueKind {
@@ -42,7 +47,14 @@ typedef struct Value {
     const Bound *bound;
     Op op;
     const struct Value *args[3];
+    bool differs_by_lane;
 } Value;
+
+typedef struct Pick {
+    const Value *value;
+    const Bound *bound;
+    const Variable *variable;
+} Pick;
 
 typedef struct Trace {
     const Plan *plan;
@@ -52,6 +64,7 @@ typedef struct Trace {
     LIST(const Bound *) bounds;
     LIST(const Access *) accesses;
     LIST(const Value *) values;
+    LIST(Pick) picks; /* By the stage that each ends. */
     LIST(struct Evaluated *) evaluated;
     const Value *result; /* Of a load hook. */
 } Trace;

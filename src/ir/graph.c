@@ -154,6 +154,17 @@ Node *ir_concat(Graph *graph, Node *const *parts, int count, int axis) {
     return kept == 1 ? filled[0] : computed(graph, concat, filled, kept);
 }
 
+Node *ir_gather(Graph *graph, Node *x, Node *const *indices, int axes) {
+    REQUIRE(axes > 0 && axes <= x->shape.rank);
+    const Node gather = {
+        .kind = NODE_GATHER, .dtype = x->dtype, .shape = indices[0]->shape, .axes = axes};
+    if (x->kind == NODE_CONST)
+        return ir_const(graph, x->dtype, gather.shape, x->value);
+    Node *args[1 + MAX_RANK] = {x};
+    memcpy(args + 1, indices, (size_t)axes * sizeof(Node *));
+    return computed(graph, gather, args, 1 + axes);
+}
+
 static bool accumulates(DType dtype) {
     return dtype == dtype_in_registers(dtype);
 }
@@ -237,6 +248,8 @@ bool *graph_live_nodes(const Graph *graph, Arena *arena) {
         live[graph->outputs.items[i].node->id] = true;
     for (int i = 0; i < graph->updates.count; i++)
         live[graph->updates.items[i].node->id] = true;
+    for (int i = 0; i < graph->checks.count; i++)
+        live[graph->checks.items[i].node->id] = true;
     for (int id = graph->nodes.count - 1; id >= 0; id--)
         for (int i = 0; live[id] && i < graph->nodes.items[id]->arg_count; i++)
             live[graph->nodes.items[id]->args[i]->id] = true;

@@ -14,15 +14,16 @@
 #include "ir/shape.h"
 
 typedef enum NodeKind {
-    NODE_INPUT,    /* The caller's tensor number `index`. */
-    NODE_CONST,    /* `value` everywhere. */
-    NODE_IOTA,     /* 0, 1, 2... along its one axis, as I64. */
-    NODE_MAP,      /* `op` of arguments of its own shape. */
-    NODE_VIEW,     /* args[0] at `view[axis](index)`; `value` outside it, if `padded`. */
-    NODE_RESHAPE,  /* args[0] in row-major order, where that merges axes and so is no view. */
-    NODE_CONCAT,   /* Its arguments end to end along `axis`. */
-    NODE_REDUCE,   /* `reducer` over the last `axes` axes of args[0]. */
-    NODE_SCAN,     /* Inclusive `reducer` along `axis`. */
+    NODE_INPUT,   /* The caller's tensor number `index`. */
+    NODE_CONST,   /* `value` everywhere. */
+    NODE_IOTA,    /* 0, 1, 2... along its one axis, as I64. */
+    NODE_MAP,     /* `op` of arguments of its own shape. */
+    NODE_VIEW,    /* args[0] at `view[axis](index)`; `value` outside it, if `padded`. */
+    NODE_RESHAPE, /* args[0] in row-major order, where that merges axes and so is no view. */
+    NODE_CONCAT,  /* Its arguments end to end along `axis`. */
+    NODE_GATHER,  /* args[0] at the places on its last `axes` axes that the other arguments give. */
+    NODE_REDUCE,  /* `reducer` over the last `axes` axes of args[0]. */
+    NODE_SCAN,    /* Inclusive `reducer` along `axis`. */
     NODE_CONTRACT, /* The sum of args[0] * args[1], of one shape, over their last `axes` axes. */
     NODE_LOOP,     /* A recurrence: see Cell. */
     NODE_RESULT,   /* Result `index` of a loop or a two-result reduce, their only kind of user. */
@@ -96,6 +97,12 @@ typedef struct Update {
     Node *node;
 } Update;
 
+/* A BOOL node that ends the call with `message` if any of its elements is true. */
+typedef struct Check {
+    Node *node;
+    const char *message;
+} Check;
+
 /* Start one as `Graph graph = {.arena = arena}`. */
 typedef struct Graph {
     Arena *arena;
@@ -103,6 +110,7 @@ typedef struct Graph {
     LIST(Input) inputs;
     LIST(Output) outputs;
     LIST(Update) updates;
+    LIST(Check) checks;
     LIST(const char *) notes; /* Rewrites made, and rewrites and fusions declined with reasons. */
     Node **table;
     int table_size;
@@ -120,6 +128,10 @@ Node *ir_binary(Graph *graph, Op op, Node *a, Node *b);
 Node *ir_ternary(Graph *graph, Op op, Node *a, Node *b, Node *c);
 
 Node *ir_concat(Graph *graph, Node *const *parts, int count, int axis);
+
+/* x[i..., indices[0][i...], indices[1][i...]...], where each index is I64 and has the shape of x's
+ * leading axes. It is clamped to its axis, so refusing a wrong one is left to a Check. */
+Node *ir_gather(Graph *graph, Node *x, Node *const *indices, int axes);
 
 /* These three take BOOL (max and min only), I64, F32 or F64: the type that they accumulate in. */
 Node *ir_reduce(Graph *graph, Reducer reducer, Node *x, int axes);
@@ -143,7 +155,7 @@ Node *ir_intern(Graph *graph, const Node *prototype);
 /* Nodes made from now on are new, even if equal to an older one. */
 void graph_stop_sharing(Graph *graph);
 
-/* By id, whether an output or update depends on each node. */
+/* By id, whether an output, update or check depends on each node. */
 bool *graph_live_nodes(const Graph *graph, Arena *arena);
 
 /* Adds a line to the notes, unless it is there already. */

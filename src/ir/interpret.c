@@ -3,6 +3,7 @@
  * double's precision, and only its range is imposed on them; other types round or wrap. */
 #include "ir/inspect.h"
 
+#include "base/integers.h"
 #include "ir/evaluate.h"
 
 #include <math.h>
@@ -135,6 +136,19 @@ static void run_concat(Interpreter *interpreter, const Node *node, Scalar *out) 
                    (size_t)length * sizeof *out);
             out += length;
         }
+    }
+}
+
+static void run_gather(Interpreter *interpreter, const Node *node, Scalar *out) {
+    const Reader source = reader_of(interpreter, node->args[0]);
+    const Axes axes = axes_range(0, node->shape.rank);
+    Index index = {0};
+    for (int64_t at = 0; at < node_elements(node); at++, advance(&index, &node->shape, &axes)) {
+        for (int i = 0, axis = axes.count; i < node->axes; i++, axis++) {
+            const int64_t place = values_of(interpreter, node->args[1 + i])[at].integer;
+            index.at[axis] = max_of(0, min_of(place, source.node->shape.dim[axis] - 1));
+        }
+        out[at] = read_one(&source, &index);
     }
 }
 
@@ -318,6 +332,7 @@ static Scalar *run_node(Interpreter *interpreter, const Node *node) {
     switch (node->kind) {
     case NODE_MAP: run_map(interpreter, node, out); break;
     case NODE_CONCAT: run_concat(interpreter, node, out); break;
+    case NODE_GATHER: run_gather(interpreter, node, out); break;
     case NODE_REDUCE: run_reduce(interpreter, node, out); break;
     case NODE_SCAN: run_scan(interpreter, node, out); break;
     case NODE_CONTRACT: run_contract(interpreter, node, out); break;
@@ -353,6 +368,13 @@ static void store_node(Interpreter *interpreter, const Node *node, const Layout 
                      values[i]);
 }
 
+static void run_check(Interpreter *interpreter, const Check *check) {
+    const Scalar *failed = values_of(interpreter, check->node);
+    for (int64_t i = 0; i < node_elements(check->node); i++)
+        if (failed[i].integer)
+            fail(BALUN_OUT_OF_RANGE, "%s", check->message);
+}
+
 void graph_interpret(const Graph *graph, void *const *inputs, void *const *outputs) {
     Arena *arena = arena_scratch(graph->arena);
     Interpreter interpreter = {arena, NEW_ARRAY(arena, Scalar *, graph->nodes.count)};
@@ -365,6 +387,8 @@ void graph_interpret(const Graph *graph, void *const *inputs, void *const *outpu
         else if (live[id])
             interpreter.values[id] = run_node(&interpreter, node);
     }
+    for (int i = 0; i < graph->checks.count; i++)
+        run_check(&interpreter, &graph->checks.items[i]);
     for (int i = 0; i < graph->outputs.count; i++) {
         const Output *output = &graph->outputs.items[i];
         store_node(&interpreter, output->node, &output->layout, outputs[i]);

@@ -15,7 +15,7 @@ static const char *const kind_names[] = {
     [NODE_MAP] = "map",           [NODE_VIEW] = "view",     [NODE_RESHAPE] = "reshape",
     [NODE_CONCAT] = "concat",     [NODE_REDUCE] = "reduce", [NODE_SCAN] = "scan",
     [NODE_CONTRACT] = "contract", [NODE_LOOP] = "loop",     [NODE_RESULT] = "result",
-    [NODE_PARAM] = "param",
+    [NODE_PARAM] = "param",       [NODE_GATHER] = "gather",
 };
 
 static void print_value(Text *text, const Node *node) {
@@ -117,4 +117,6 @@ void graph_print(const Graph *graph, Text *text) {
     for (int i = 0; i < graph->updates.count; i++)
         text_add(text, "update %d = %%%d\n", graph->updates.items[i].input,
                  graph->updates.items[i].node->id);
+    for (int i = 0; i < graph->checks.count; i++)
+        text_add(text, "fail if %%%d\n", graph->checks.items[i].node->id);
 }

@@ -51,6 +51,15 @@ static void verify_concat(const Node *node) {
     RULE(extent == node->shape.dim[node->axis]);
 }
 
+static void verify_gather(const Node *node) {
+    RULE(node->axes > 0 && node->arg_count == 1 + node->axes);
+    const Node *source = node->args[0];
+    RULE(source->dtype == node->dtype && source->shape.rank == node->shape.rank + node->axes);
+    RULE(starts_with(&source->shape, &node->shape) && node_elements(source) > 0);
+    for (int i = 1; i < node->arg_count; i++)
+        RULE(node->args[i]->dtype == I64 && shape_equal(&node->args[i]->shape, &node->shape));
+}
+
 /* An argument that `node` folds its last axes of. */
 static void verify_folded(const Node *node, const Node *argument) {
     RULE(argument->dtype == node->dtype && node->dtype == dtype_in_registers(node->dtype));
@@ -132,6 +141,7 @@ static void verify_node(const Graph *graph, const Node *node, Arena *arena) {
         RULE(node_elements(node->args[0]) == node_elements(node));
         break;
     case NODE_CONCAT: verify_concat(node); break;
+    case NODE_GATHER: verify_gather(node); break;
     case NODE_REDUCE:
         RULE(node->arg_count == 1 && node->args[0]->shape.rank == node->shape.rank + node->axes);
         RULE(node->dtype != BOOL || node->reducer == REDUCE_MAX || node->reducer == REDUCE_MIN);
@@ -163,6 +173,10 @@ void graph_verify(const Graph *graph) {
     for (int i = 0; i < graph->outputs.count; i++) {
         const Node *node = graph->outputs.items[i].node;
         RULE(!node_is_tuple(node));
+    }
+    for (int i = 0; i < graph->checks.count; i++) {
+        const Node *node = graph->checks.items[i].node;
+        RULE(node->dtype == BOOL && node_elements(node) > 0);
     }
     for (int i = 0; i < graph->updates.count; i++) {
         const Update *update = &graph->updates.items[i];

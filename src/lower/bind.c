@@ -5,22 +5,16 @@
 #include <string.h>
 
 const Operator *const operator_tables[] = {
-    view_operators,
-    matmul_operators,
-    pointwise_operators,
-    activation_operators,
-    assembly_operators,
-    convolution_operators,
-    norm_operators,
-    reduction_operators,
-    pool_operators,
-    fill_operators,
-    NULL,
+    view_operators,       matmul_operators,    pointwise_operators,
+    activation_operators, assembly_operators,  convolution_operators,
+    norm_operators,       reduction_operators, pool_operators,
+    fill_operators,       index_operators,     scatter_operators,
+    loss_operators,       attention_operators, NULL,
 };
 
 typedef struct Parameter {
     char type[16], name[32], fallback[16];
-    bool list, optional, keyword_only;
+    bool list, optional_items, optional, keyword_only;
 } Parameter;
 
 static const char *copy_until(const char *at, const char *stops, char *copy, size_t capacity) {
@@ -38,6 +32,8 @@ static const char *read_parameter(const char *at, Parameter *parameter) {
         at += strlen("*, ");
     }
     at = copy_until(at, "[? ", parameter->type, sizeof parameter->type);
+    parameter->optional_items = !strncmp(at, "?[", 2);
+    at += parameter->optional_items;
     parameter->list = *at == '[';
     at += parameter->list ? strlen("[]") : 0;
     parameter->optional = *at == '?';
@@ -78,7 +74,8 @@ static bool fits(Arena *arena, Value *value, const Parameter *parameter) {
     if (value->kind == VALUE_INTEGER)
         *value = (Value){VALUE_LIST, .count = 1, .items = arena_copy(arena, value, sizeof *value)};
     for (int i = 0; i < value->count; i++)
-        if (!has_type(&value->items[i], parameter->type))
+        if (value->items[i].kind == VALUE_NONE ? !parameter->optional_items
+                                               : !has_type(&value->items[i], parameter->type))
             return false;
     return value->kind == VALUE_LIST;
 }

@@ -51,7 +51,8 @@ typedef Node *Formula(const Call *call, Node *const *x);
 struct Operator {
     const char *name;
     /* As in ATen: "Tensor self, int[]? dim=none, *, bool keepdim=false". The types are Tensor,
-     * Number, Operand (either), int, bool and str. One int serves as an int[] of one. */
+     * Number, Operand (either), int, bool and str. One int serves as an int[] of one,
+     * and the items of a Tensor?[] may be none. */
     const char *parameters;
     Value (*lower)(const Call *call);
     int variant; /* For the function to read: an Op, a Reducer, a rank... */
@@ -62,7 +63,8 @@ struct Operator {
 /* Each ends with a null name. */
 extern const Operator pointwise_operators[], activation_operators[], view_operators[],
     assembly_operators[], fill_operators[], reduction_operators[], norm_operators[],
-    matmul_operators[], convolution_operators[], pool_operators[];
+    matmul_operators[], convolution_operators[], pool_operators[], index_operators[],
+    scatter_operators[], loss_operators[], attention_operators[];
 
 extern const Operator *const operator_tables[]; /* All of those, then null. */
 

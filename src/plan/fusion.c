@@ -63,6 +63,8 @@ static void count_reads(Tally *tally, const Node *reader) {
         if (rearranges(reader))
             rereads = (own->wanted && own->rereads < 1 ? 1 : own->rereads) *
                       (double)node_elements(reader) / (double)node_elements(arg);
+        else if (reader->kind == NODE_GATHER)
+            rereads = (double)node_elements(reader) / (double)node_elements(arg);
         tally[arg->id].readers += rearranges(reader) ? own->readers + own->wanted : 1;
         if (rereads > tally[arg->id].rereads)
             tally[arg->id].rereads = rereads;
@@ -139,6 +141,8 @@ static void add_up_arguments(Fuser *fuser, const Node *node) {
 static const char *why_stored(const Node *node, const Tally *tally) {
     if (node->kind == NODE_CONCAT && node->arg_count > MOST_INLINED_PARTS)
         return "it has too many parts";
+    if (rearranges(node) && node_elements(node) > node_elements(node->args[0]))
+        return NULL; /* A broadcast can be far larger than memory. */
     if (tally->size > LARGEST_EXPRESSION)
         return "its expression has grown too large";
     if (rearranges(node))
@@ -215,6 +219,8 @@ Fusion *fuse_graph(Graph *graph, const bool *live) {
         fuser.tally[graph->outputs.items[i].node->id].wanted = true;
     for (int i = 0; i < graph->updates.count; i++)
         fuser.tally[graph->updates.items[i].node->id].wanted = true;
+    for (int i = 0; i < graph->checks.count; i++)
+        fuser.tally[graph->checks.items[i].node->id].wanted = true;
     for (int id = count - 1; id >= 0; id--)
         if (live[id])
             count_reads(fuser.tally, graph->nodes.items[id]);

@@ -201,6 +201,12 @@ static void place_nodes(Planner *planner) {
         if (node_elements(output->node))
             place_node(planner, output->node, place, NULL);
     }
+    for (int i = 0; i < graph->checks.count; i++) {
+        Node *failed = graph->checks.items[i].node;
+        Kernel *kernel = producer(planner, failed);
+        REQUIRE(kernel);
+        PUSH(plan->arena, kernel->stores, (Store){failed, {plan_add_buffer(plan, 1)}});
+    }
     for (int id = 0; id < plan->planned_nodes; id++)
         if (planner->fusion[id].piecewise)
             place_parts(planner, graph->nodes.items[id]);
@@ -386,6 +392,8 @@ Plan *plan_graph(Graph *graph) {
         copy_if_leaf(graph, &graph->outputs.items[i].node);
     for (int i = 0; i < graph->updates.count; i++)
         copy_if_leaf(graph, &graph->updates.items[i].node);
+    for (int i = 0; i < graph->checks.count; i++)
+        copy_if_leaf(graph, &graph->checks.items[i].node);
 
     Arena *arena = graph->arena;
     const int count = graph->nodes.count;
@@ -408,6 +416,8 @@ Plan *plan_graph(Graph *graph) {
 
     form_groups(&planner);
     place_nodes(&planner);
+    for (int i = 0; i < graph->checks.count; i++) /* First, so that a failure updates nothing. */
+        order_groups_for(&planner, graph->checks.items[i].node);
     for (int i = 0; i < graph->outputs.count; i++)
         order_groups_for(&planner, graph->outputs.items[i].node);
     for (int i = 0; i < graph->updates.count; i++)

@@ -8,7 +8,8 @@
 
 #include "ir/graph.h"
 
-/* Buffers are numbered: the graph's inputs, its outputs, then temporaries in the workspace. */
+/* Buffers are numbered: the graph's inputs, its outputs, an alarm for each of its checks, then
+ * temporaries in the workspace. To store a true value to an alarm is to raise it. */
 typedef struct Buffer {
     int64_t bytes;
     int alignment;
@@ -60,6 +61,11 @@ Plan *plan_graph(Graph *graph);
 /* Where kernels read `node` from, or NULL if they compute it. */
 static inline const Place *plan_place(const Plan *plan, const Node *node) {
     return node->id < plan->planned_nodes ? plan->places[node->id] : NULL;
+}
+
+static inline bool plan_is_alarm(const Plan *plan, int buffer) {
+    const int check = buffer - plan->graph->inputs.count - plan->graph->outputs.count;
+    return check >= 0 && check < plan->graph->checks.count;
 }
 
 /* A new temporary, alive from the first launch that names it to the last. */

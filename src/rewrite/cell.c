@@ -341,7 +341,7 @@ static Node *state_dependent_term(Builder *builder, int column, const Access *ac
         expression =
             addend_term(builder, column, 0, access_through_reshape(builder, model, access));
         break;
-    default: fail(BALUN_UNSUPPORTED, "a step reduces or scans its state");
+    default: fail(BALUN_UNSUPPORTED, "a step reduces, scans or gathers its state");
     }
     facts->terms =
         arena_copy(builder->arena, &(Term){access, expression, facts->terms}, sizeof(Term));

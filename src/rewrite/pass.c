@@ -17,6 +17,8 @@ Pass pass_start(Graph *graph) {
         pass.uses[graph->outputs.items[i].node->id]++;
     for (int i = 0; i < graph->updates.count; i++)
         pass.uses[graph->updates.items[i].node->id]++;
+    for (int i = 0; i < graph->checks.count; i++)
+        pass.uses[graph->checks.items[i].node->id]++;
     return pass;
 }
 
@@ -42,6 +44,8 @@ void pass_run(Pass *pass, Node *(*visit)(void *context, Node *node), void *conte
         graph->outputs.items[i].node = pass->version[graph->outputs.items[i].node->id];
     for (int i = 0; i < graph->updates.count; i++)
         graph->updates.items[i].node = pass->version[graph->updates.items[i].node->id];
+    for (int i = 0; i < graph->checks.count; i++)
+        graph->checks.items[i].node = pass->version[graph->checks.items[i].node->id];
 }
 
 Node *pass_shared_operand(const Pass *pass, const Node *contraction) {

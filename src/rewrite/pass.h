@@ -10,7 +10,7 @@ typedef struct Pass {
     Arena *arena;       /* Lasts until the next pass starts. */
     LIST(Node *) order; /* The live nodes. */
     int known;          /* The arrays below are by id, for nodes older than the pass. */
-    int *uses;          /* By live nodes, outputs and updates. */
+    int *uses;          /* By live nodes, outputs, updates and checks. */
     Node **version;
 } Pass;
 

@@ -68,31 +68,48 @@ Executable *executable_create(Arena *arena, Graph *graph, Backend *backend) {
 
     Executable *executable = NEW(arena, Executable);
     int64_t *offsets = NEW_ARRAY(arena, int64_t, plan->buffers.count);
+    const int first_temporary = graph->inputs.count + graph->outputs.count + graph->checks.count;
     *executable = (Executable){
         .backend = backend,
         .input_count = graph->inputs.count,
         .output_count = graph->outputs.count,
+        .check_count = graph->checks.count,
+        .check_messages = NEW_ARRAY(arena, const char *, graph->checks.count),
         .buffer_count = plan->buffers.count,
-        .workspace_bytes =
-            lay_out_workspace(&schedule, graph->inputs.count + graph->outputs.count, offsets),
+        .workspace_bytes = lay_out_workspace(&schedule, first_temporary, offsets),
         .workspace_offset = offsets,
         .kernels = summaries,
         .kernel_count = plan->kernels.count,
     };
+    for (int i = 0; i < graph->checks.count; i++)
+        executable->check_messages[i] = copy_string(arena, graph->checks.items[i].message);
     load_steps(arena, executable, &schedule);
     return executable;
 }
 
 void executable_run(const Executable *executable, int first, int count, void *const *inputs,
                     void *const *outputs, void *workspace, void *stream) {
-    char *buffers[executable->buffer_count + 1];
+    char *buffers[executable->buffer_count + 1], alarms[executable->check_count + 1];
+    memset(alarms, 0, sizeof alarms);
     int buffer = 0;
     for (int i = 0; i < executable->input_count; i++)
         buffers[buffer++] = inputs[i];
     for (int i = 0; i < executable->output_count; i++)
         buffers[buffer++] = outputs[i];
+    for (int i = 0; i < executable->check_count; i++)
+        buffers[buffer++] = &alarms[i];
     for (; buffer < executable->buffer_count; buffer++)
         buffers[buffer] = (char *)workspace + executable->workspace_offset[buffer];
-    executable->backend->run(executable->backend, executable->steps + first, count, buffers,
-                             stream);
+
+    Backend *backend = executable->backend;
+    if (!executable->check_count || !backend->synchronous) {
+        backend->run(backend, executable->steps + first, count, buffers, stream);
+        return;
+    }
+    for (int step = first; step < first + count; step++) {
+        backend->run(backend, &executable->steps[step], 1, buffers, stream);
+        const char *raised = memchr(alarms, true, (size_t)executable->check_count);
+        if (raised)
+            fail(BALUN_OUT_OF_RANGE, "%s", executable->check_messages[raised - alarms]);
+    }
 }

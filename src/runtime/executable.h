@@ -16,7 +16,8 @@ typedef struct KernelSummary {
 
 typedef struct Executable {
     Backend *backend;
-    int input_count, output_count, buffer_count;
+    int input_count, output_count, check_count, buffer_count;
+    const char **check_messages;
     int64_t workspace_bytes;
     const int64_t *workspace_offset; /* By buffer number. */
     const Step *steps;

@@ -2,11 +2,13 @@
 
 #include "base/integers.h"
 
+enum { WINDOWS = OP_COUNT, GATHERS }; /* Counted after the operations. */
+
 typedef struct Census {
     const Plan *plan;
     int *counted_by; /* By node id: the latest kernel, from 1, to count the node. */
     int kernel;
-    int ops[OP_COUNT], pools;
+    int ops[OP_COUNT + 2];
     int64_t bytes;
 } Census;
 
@@ -23,7 +25,8 @@ static void count_node(Census *census, const Node *node, int64_t elements, bool 
         return;
     }
     census->ops[node->op] += node->kind == NODE_MAP;
-    census->pools += node->kind == NODE_REDUCE;
+    census->ops[WINDOWS] += node->kind == NODE_REDUCE;
+    census->ops[GATHERS] += node->kind == NODE_GATHER;
     for (int i = 0; i < node->arg_count; i++)
         count_node(census, node->args[i], node->kind == NODE_REDUCE ? INT64_MAX : elements, false);
 }
@@ -31,11 +34,14 @@ static void count_node(Census *census, const Node *node, int64_t elements, bool 
 /* Lists the operations counted so far, and starts afresh. */
 static void list_ops(Census *census, Text *text, const char *label) {
     const char *separator = formatted(text->arena, "%s%s: ", text->length ? "; " : "", label);
-    for (int op = 0; op <= OP_COUNT; op++) {
-        int *count = op < OP_COUNT ? &census->ops[op] : &census->pools;
+    for (int op = 0; op <= GATHERS; op++) {
+        int *count = &census->ops[op];
         if (!*count)
             continue;
-        text_add(text, "%s%s", separator, op < OP_COUNT ? op_info((Op)op)->name : "window");
+        text_add(text, "%s%s", separator,
+                 op == WINDOWS   ? "window"
+                 : op == GATHERS ? "gather"
+                                 : op_info((Op)op)->name);
         if (*count > 1)
             text_add(text, " x%d", *count);
         separator = ", ";
@@ -66,7 +72,8 @@ static KernelSummary summarise(Arena *arena, Census *census, const Kernel *kerne
     list_ops(census, &fused, kernel->family == FAMILY_MAP ? "body" : "epilogue");
     for (int i = 0; i < kernel->stores.count; i++) {
         const Node *stored = kernel->stores.items[i].node;
-        census->bytes += node_elements(stored) * dtype_size(stored->dtype);
+        if (!plan_is_alarm(census->plan, kernel->stores.items[i].place.buffer))
+            census->bytes += node_elements(stored) * dtype_size(stored->dtype);
     }
     return (KernelSummary){.family = families[kernel->family],
                            .fused = text_string(&fused),

@@ -47,6 +47,9 @@ const CudaProgram cuda_programs[] = {
      "input a: f32[100, 65536]\ninput b: f32[65536, 50]\noutput mm(a, b)\n"},
     {"pointwise", ON_BOTH("map"),
      "input x: f16[4096, 4096]\ninput b: bf16[4096]\noutput gelu(add(x, b))\n"},
+    {"embedding", ON_BOTH("map"),
+     "input table: f32[50000, 1024]\ninput tokens: i64[8, 2048]\noutput embedding(table, "
+     "tokens)\n"},
     {"column_maxima", ON_BOTH("reduce across columns"),
      "input x: f32[16384, 4096]\nfound = max(x, 0)\noutput found.0\noutput found.1\n"},
     {"softmax", ON_BOTH("reduce along rows"), "input x: f32[4096, 4096]\noutput _softmax(x, 1)\n"},

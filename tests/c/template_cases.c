@@ -398,6 +398,76 @@ void check_loops(const Device *device) {
     check_loop(device, CELL_LSTM, SHAPE(3, 2, 260), true);
 }
 
+/* Rows of `table`, by a vector of indices. */
+static Node *looked_up(Case *c, Node *table, Node *rows) {
+    const Shape shape = SHAPE(rows->shape.dim[0], table->shape.dim[1]);
+    const Shape choices = SHAPE(shape.dim[0], shape.dim[1], table->shape.dim[0]);
+    rows = ir_spread(c->graph, rows, shape, AXES(0));
+    return ir_gather(c->graph, ir_spread(c->graph, table, choices, AXES(2, 1)), &rows, 1);
+}
+
+/* Indices run from -9 to 9, so many are out of range and must be clamped. */
+void check_gathers(const Device *device) {
+    Case *c = case_start("rows in a map, a reduce, a scan and both ends of a product");
+    Graph *g = c->graph;
+    Node *rows = random_input(c, I64, SHAPE(70));
+    set_element(c, rows, 3, 0x1p62);
+    Node *x = looked_up(c, random_input(c, F32, SHAPE(7, 68)), rows);
+    add_output(c, ir_unary(g, OP_NEG, x));
+    add_output(c, build_reduce(g, REDUCE_SUM, x, AXES(0)));
+    add_output(c, ir_scan(g, REDUCE_SUM, x, 1));
+    Node *product = build_matmul(g, x, random_input(c, F32, SHAPE(68, 68)), false);
+    add_output(c, ir_binary(g, OP_ADD, product, x));
+    check(c, device);
+
+    c = case_start("two computed indices for each element, into padding and a reshape");
+    g = c->graph;
+    const Shape shape = SHAPE(3, 41);
+    Node *table = ir_reshape(g, input_in_order(c, F16, SHAPE(4, 6), AXES(1, 0)), SHAPE(3, 8));
+    const Affine shifted[] = {{-1, {0, 0, 1, 0}}, {-1, {0, 0, 0, 1}}};
+    Node *first = ir_cast(g, random_input(c, I32, shape), I64);
+    Node *indices[] = {first, ir_binary(g, OP_SUB, random_input(c, I64, shape), first)};
+    table = ir_padded_view(g, table, SHAPE(3, 41, 5, 10), shifted, (Scalar){.real = 2});
+    add_output(c, ir_gather(g, table, indices, 2));
+    check(c, device);
+
+    c = case_start("indices that are gathered, in a part of a concat");
+    g = c->graph;
+    rows = looked_up(c, random_input(c, I64, SHAPE(9, 1)), ir_iota(g, 21));
+    x = looked_up(c, random_input(c, BOOL, SHAPE(8, 19)), ir_reshape(g, rows, SHAPE(21)));
+    add_output(c, ir_concat(g, (Node *[]){random_input(c, BOOL, SHAPE(21, 5)), x}, 2, 1));
+    check(c, device);
+
+    c = case_start("an input that is updated from its own rows");
+    x = random_input(c, F32, SHAPE(9, 20));
+    add_update(c, x, looked_up(c, x, random_input(c, I64, SHAPE(9))));
+    check(c, device);
+}
+
+typedef struct Trial {
+    Case *c;
+    const Device *device;
+    const Executable *executable;
+} Trial;
+
+static void run_trial(void *context) {
+    const Trial *trial = context;
+    outcome_on_device(trial->c, trial->device, trial->executable);
+}
+
+void check_alarms(const Device *device, balun_status status) {
+    Case *c = case_start("a check that dead lanes, which hold 0, would fail");
+    Node *x = random_input(c, F32, SHAPE(37));
+    fill_uniform(c, x, 1, 2);
+    add_output(c, ir_unary(c->graph, OP_NEG, x));
+    PUSH(c->arena, c->graph->checks,
+         (Check){build_with_number(c->graph, OP_LT, x, 1), "an index is out of range"});
+    Trial trial = {c, device, check_on_device(c, device, NULL)};
+    set_element(c, x, 36, 0);
+    EXPECT(attempt(run_trial, &trial) == status);
+    EXPECT(strstr(balun_error_message(), "an index is out of range"));
+}
+
 void check_large_outputs(const Device *device) {
     /* Only some of these rows are aligned. */
     const Shape shape = SHAPE(1030, 4100);

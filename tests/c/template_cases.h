@@ -7,11 +7,15 @@
 
 void check_operations(const Device *device);
 void check_maps(const Device *device);
+void check_gathers(const Device *device);
 void check_reductions(const Device *device);
 void check_scans(const Device *device);
 void check_products(const Device *device);
 void check_convolutions(const Device *device);
 void check_loops(const Device *device);
+
+/* A check that passes, and then one that fails with `status`, which ruins a real GPU's context. */
+void check_alarms(const Device *device, balun_status status);
 
 /* Outputs of tens of megabytes: too slow for a simulator. */
 void check_large_outputs(const Device *device);

@@ -15,6 +15,15 @@ static void test_maps(void) {
     EXPECT_VARIANTS("map", "map, in squares");
 }
 
+static void test_gathers(void) {
+    check_gathers(&cpu);
+    EXPECT_VARIANTS("map");
+}
+
+static void test_alarms(void) {
+    check_alarms(&cpu, BALUN_OUT_OF_RANGE);
+}
+
 static void test_reductions(void) {
     check_reductions(&cpu);
     EXPECT_VARIANTS("reduce, along rows", "reduce, along rows, split", "reduce, down columns",
@@ -50,7 +59,8 @@ static void test_large_outputs(void) {
 
 int main(int argc, char **argv) {
     omp_set_num_threads(3); /* So that work seldom divides evenly, on any machine. */
-    return RUN_TESTS(argc, argv, TEST(test_operations), TEST(test_maps), TEST(test_reductions),
-                     TEST(test_scans), TEST(test_products), TEST(test_convolutions),
-                     TEST(test_loops), TEST(test_large_outputs));
+    return RUN_TESTS(argc, argv, TEST(test_operations), TEST(test_maps), TEST(test_gathers),
+                     TEST(test_alarms), TEST(test_reductions), TEST(test_scans),
+                     TEST(test_products), TEST(test_convolutions), TEST(test_loops),
+                     TEST(test_large_outputs));
 }

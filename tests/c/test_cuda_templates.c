@@ -11,6 +11,17 @@ static void test_maps(void) {
     EXPECT_VARIANTS("map");
 }
 
+static void test_gathers(void) {
+    check_gathers(use_gpu(HOPPER, ""));
+    EXPECT_VARIANTS("map");
+}
+
+static void test_alarms(void) {
+    if (gpu_is_real())
+        skip_test("a failed assertion would stop the tests after it");
+    check_alarms(use_gpu(HOPPER, ""), BALUN_DEVICE);
+}
+
 static void test_reductions(void) {
     check_reductions(use_gpu(HOPPER, ""));
     EXPECT_VARIANTS("reduce along rows", "reduce across columns",
@@ -45,7 +56,8 @@ static void test_loops_on_hopper(void) {
 }
 
 int main(int argc, char **argv) {
-    return RUN_TESTS(argc, argv, TEST(test_operations), TEST(test_maps), TEST(test_reductions),
-                     TEST(test_scans), TEST(test_products), TEST(test_convolutions),
-                     TEST(test_loops_on_ampere), TEST(test_loops_on_hopper));
+    return RUN_TESTS(argc, argv, TEST(test_operations), TEST(test_maps), TEST(test_gathers),
+                     TEST(test_alarms), TEST(test_reductions), TEST(test_scans),
+                     TEST(test_products), TEST(test_convolutions), TEST(test_loops_on_ampere),
+                     TEST(test_loops_on_hopper));
 }

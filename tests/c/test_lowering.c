@@ -26,9 +26,9 @@ static void add_integers(Case *c, Text *text, int64_t count, const char *usual) 
     text_add(text, "]");
 }
 
-static void add_tensor(Case *c, Text *text, int64_t usual_rank) {
+static void add_tensor(Case *c, Text *text, int64_t usual_rank, const char *usual_dtype) {
     const char *dtype =
-        random_integer(c, 0, 3) ? "f32" : PICK(c, "bool", "u8", "i64", "bf16", "f64");
+        random_integer(c, 0, 3) ? usual_dtype : PICK(c, "bool", "u8", "i64", "bf16", "f64");
     const int64_t rank = random_integer(c, 0, 2) ? usual_rank : random_integer(c, 0, 3);
     text_add(text, "_to_copy(expand(x, [");
     for (int i = 0; i < rank; i++)
@@ -41,17 +41,23 @@ static bool starts_with(const char *text, const char *start) {
 }
 
 static void add_argument(Case *c, Text *text, const char *type, int64_t rank) {
-    if (type[strcspn(type, "? ")] == '?' && random_integer(c, 0, 1)) {
+    if (starts_with(type, "Tensor?[]")) {
+        text_add(text, "[%s", PICK(c, "", "none, "));
+        add_tensor(c, text, rank / 2, "i64");
+        text_add(text, "%s]", PICK(c, "", ", arange(2)", ", none, arange(1)"));
+    } else if (type[strcspn(type, "? ")] == '?' && random_integer(c, 0, 1)) {
         text_add(text, "none");
     } else if (starts_with(type, "Tensor[]")) {
         text_add(text, "[");
-        add_tensor(c, text, rank);
+        add_tensor(c, text, rank, "f32");
         text_add(text, ", ");
-        add_tensor(c, text, rank);
+        add_tensor(c, text, rank, "f32");
         text_add(text, "]");
+    } else if (starts_with(type, "Tensor ind") || starts_with(type, "Tensor target")) {
+        add_tensor(c, text, random_integer(c, rank > 0 ? rank - 1 : 0, rank), "i64");
     } else if (starts_with(type, "Tensor") ||
                (starts_with(type, "Operand") && random_integer(c, 0, 1))) {
-        add_tensor(c, text, rank);
+        add_tensor(c, text, rank, "f32");
     } else if (starts_with(type, "int[]")) {
         add_integers(c, text, random_integer(c, 0, 1) ? 1 : random_integer(c, 0, 4),
                      PICK(c, "1", "2"));

@@ -19,8 +19,8 @@ def interpreted(function, strict=True, **keywords):
     return torch.compile(function, backend="balun", options=options, **keywords)
 
 
-def with_gather(x, rows):
-    return x.sin()[rows].cos()
+def with_sort(x):
+    return x.sin().sort().values.cos()
 
 
 def test_importing_balun_does_not_import_torch():
@@ -29,21 +29,59 @@ def test_importing_balun_does_not_import_torch():
 
 
 def test_unsupported_operator_runs_in_pytorch_between_segments():
-    x, rows = torch.randn(5, 3), torch.tensor([4, 0])
-    run = interpreted(with_gather, strict=False)
+    x = torch.randn(5, 3)
+    run = interpreted(with_sort, strict=False)
     with balun.record() as recording:
-        assert_close(run(x, rows), with_gather(x, rows))
-        run(x, rows)
+        assert_close(run(x), with_sort(x))
+        run(x)
     [fallback] = recording.fallbacks
-    assert fallback.operator == "aten.index.Tensor"
+    assert fallback.operator == "aten.sort.default"
     assert "no lowering" in fallback.reason
     assert len(recording.segments) == 2
     assert recording.compile_seconds > 0
 
 
 def test_strict_names_the_operator():
-    with pytest.raises(BackendCompilerFailed, match=r"cannot compile aten\.index\.Tensor"):
-        interpreted(with_gather)(torch.randn(5, 3), torch.tensor([4, 0]))
+    with pytest.raises(BackendCompilerFailed, match=r"cannot compile aten\.sort\.default"):
+        interpreted(with_sort)(torch.randn(5, 3))
+
+
+def test_attention_with_large_scores_is_declined():
+    x = torch.randn(1, 1, 1024, 8)
+    with pytest.raises(BackendCompilerFailed, match="scores would be large"):
+        interpreted(lambda x: F.scaled_dot_product_attention(x, x, x))(x)
+
+
+INDEXED = {
+    "index": (lambda x, i: x[i][0], -5),
+    "index_select": (lambda x, i: x.index_select(0, i), -1),
+    "gather": (lambda x, i: x.gather(0, i[None]), 4),
+    "embedding": (lambda x, i: F.embedding(i, x), 2**40),
+    "nll_loss_forward": (lambda x, i: F.cross_entropy(x[:2], i), 3),
+    "index_fill": (lambda x, i: x.index_fill(0, i, 1), 4),
+    "scatter": (lambda x, i: x.scatter(0, i[None], 1), -1),
+}
+
+
+@pytest.mark.parametrize("name", INDEXED)
+@pytest.mark.parametrize("reference", [True, False])
+def test_index_out_of_range_is_an_error_that_updates_nothing(name, reference):
+    function, wrong = INDEXED[name]
+
+    def f(x, index, count):
+        result = function(x, index)
+        count += 1
+        return result
+
+    options = {"strict": True, "reference": reference}
+    run = torch.compile(f, backend="balun", options=options)
+    x, count = torch.randn(4, 3), torch.zeros(())
+    with pytest.raises((IndexError, RuntimeError)):
+        f(x, torch.tensor([0, wrong]), count)
+    with pytest.raises(IndexError, match=f"{name}: an index is out of range"):
+        run(x, torch.tensor([0, wrong]), count)
+    assert_close(run(x, torch.tensor([0, 2]), count), function(x, torch.tensor([0, 2])))
+    assert count == 1
 
 
 @pytest.mark.parametrize(
@@ -76,7 +114,7 @@ def test_random_operators_match_eager_under_one_seed():
         return F.dropout(x.exp(), 0.5) + torch.rand_like(x)
 
     x, results = torch.randn(50), []
-    for run in (f, interpreted(f, strict=False)):
+    for run in (f, interpreted(f)):
         torch.manual_seed(3)
         results.append(run(x))
     assert_close(*results)

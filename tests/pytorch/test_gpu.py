@@ -1,5 +1,8 @@
 """What only a GPU can show: streams, graphs, devices and the tensor cores' precision."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 
@@ -101,3 +104,16 @@ def test_a_long_matmul_is_as_accurate_as_eagers(cuda):
     exact = a.double() @ b.double()
     ours = torch.compile(torch.mm, backend="balun", options={"strict": True})(a, b)
     assert (ours - exact).abs().max() <= (a @ b - exact).abs().max()
+
+
+def test_index_out_of_range_is_a_device_assertion(cuda):
+    """In a process of its own, because CUDA is unusable after one."""
+    program = """if True:
+        import torch
+        run = torch.compile(lambda x, i: x[i], backend="balun", options={"strict": True})
+        run(torch.ones(4, device="cuda"), torch.tensor([1, 4], device="cuda"))
+        torch.cuda.synchronize()
+    """
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, check=False)
+    assert b"an index is out of range" in done.stderr
+    assert b"device-side assert" in done.stderr

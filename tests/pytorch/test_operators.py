@@ -380,3 +380,66 @@ def test_pools(check, axes):
 
 def test_average_pool_with_a_given_divisor(check):
     check(lambda x: [F.avg_pool2d(x, 3, 2, 1, divisor_override=5)], torch.randn(1, 2, 7, 6))
+
+
+def test_reading_through_indices(check):
+    def f(x, rows, columns, wrapping):
+        return [
+            *(x[wrapping], x[:, rows], x[rows, :, columns], x[:, rows[:, None], columns.int()]),
+            *(x.index_select(2, columns), x.take(wrapping), F.embedding(rows[None], x[0]).relu()),
+            x.gather(1, rows.expand(2, 3, 3)),
+            x.take_along_dim(x.argmax(2, keepdim=True), 2),
+            *(F.interpolate(x[None], scale_factor=scale) for scale in (2, 0.7)),
+            F.interpolate(x[None], (7, 9), mode="nearest-exact"),
+            F.interpolate(x[None], (7, 9), mode="bilinear"),
+        ]
+
+    indices = (torch.tensor(values) for values in ([3, 0, 3], [5, 1, 2], [[-1, 0], [-4, 3]]))
+    check(f, torch.randn(4, 5, 6), *indices)
+
+
+def test_writing_through_indices(check):
+    def f(x, rows, columns, source):
+        masked = x.clone()
+        masked[:, x[0] > 0] = 7
+        return [
+            *(x.index_fill(0, rows - 4, 2), x.index_copy(1, columns, source), masked),
+            x.index_add(1, rows, source, alpha=0.5),
+            x.index_put((rows, columns), source[0]),
+            x.index_put((rows, rows), source[0], accumulate=True),
+            x.scatter(1, columns.expand(3, 3), source),
+            x.scatter(0, rows[None], -1),
+            x.scatter_add(1, rows.expand(2, 3), source),
+        ]
+
+    rows, columns = torch.tensor([3, 0, 3]), torch.tensor([4, 1, 2])
+    check(f, torch.randn(4, 5), rows, columns, torch.randn(4, 3))
+
+
+@pytest.mark.parametrize("reduction", ["none", "mean", "sum"])
+def test_likelihoods_and_their_gradients(check, reduction):
+    def f(x, target, weight):
+        return [
+            F.cross_entropy(x[:, :, 0, 0], target[:, 0, 0], reduction=reduction),
+            F.cross_entropy(x, target, weight, ignore_index=2, reduction=reduction),
+            F.nll_loss(x[0, :, 0, 0], target[0, 0, 0], weight, reduction=reduction),
+        ]
+
+    target = torch.randint(5, (6, 2, 3))
+    target[1, 0, 0] = 2
+    check(f, torch.randn(6, 5, 2, 3, requires_grad=True), target, torch.rand(5))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_attention(check, dtype):
+    attend = F.scaled_dot_product_attention
+
+    def f(q, k, v, mask):
+        return [
+            *(attend(q, k, v), attend(q, k, v, is_causal=True, scale=0.2), attend(q, k, v, mask)),
+            attend(q, k[:, :2], v[:, :2], enable_gqa=True),
+        ]
+
+    mask = torch.rand(5, 7) > 0.3
+    mask[2] = False
+    check(f, *(torch.randn(2, 4, length, 8).to(dtype) for length in (5, 7, 7)), mask)

@@ -10,7 +10,6 @@ CASES = {name[5:]: case for name, case in vars(stress_cases).items() if name.sta
 
 # What may run in PyTorch. Everything else must be compiled, or the case would prove nothing.
 FALLBACKS = {
-    "in_place_from_own_rearrangement": {"aten.index_fill.int_Scalar"},
     "overlapping_arguments": {
         "graph",
         "aten.as_strided.default",

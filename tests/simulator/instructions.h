@@ -24,6 +24,7 @@ typedef struct ThreadPlace {
 
 extern ThreadPlace sim_place;
 
+void sim_assertion(const char *message);
 void sim_sync_warp(void);
 void sim_sync_cluster(void);
 void sim_barrier(int id, int threads, int waits); /* 0 threads means the whole block. */

@@ -70,6 +70,10 @@ void check_shared(const void *pointer, int bytes, int alignment, const char *ins
     check_alignment(pointer, alignment, instruction);
 }
 
+void sim_assertion(const char *message) {
+    fault("a device assertion fails: %s", message);
+}
+
 void sim_load(void *to, const void *global, int bytes) {
     check_global(global, bytes, bytes, "a load");
     memcpy(to, global, (size_t)bytes);

@@ -71,6 +71,10 @@ INLINE u32 shared_address(const void *p) {
     return sim_shared_address(p);
 }
 
+INLINE void report_bad_index() {
+    sim_assertion("an index is out of range");
+}
+
 INLINE void sync_block() {
     sim_barrier(0, 0, true);
 }

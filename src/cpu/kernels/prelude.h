@@ -13,6 +13,7 @@
 #define LANE(pack) pack
 #define IS_LIVE(live) lanes_as_mask(live)
 #define AT(value) (value)[lane]
+#define RAISE_ALARM(p) __atomic_store_n(p, true, __ATOMIC_RELAXED)
 
 #define EACH(type, expression)                                                                     \
     ({                                                                                             \

@@ -29,6 +29,7 @@ typedef mask vb;
 #define IS_LIVE(live) MASK((live) >> lane & 1)
 #define EACH(type, expression) (expression)
 #define AT(value) (value)
+#define RAISE_ALARM(p) report_bad_index()
 
 enum { WARP = 32 };
 

@@ -42,6 +42,11 @@ INLINE u32 shared_address(const void *p) {
     return (u32)__cvta_generic_to_shared(p);
 }
 
+/* A device assertion, as eager's: the host learns of it when it next waits for the GPU. */
+INLINE void report_bad_index() {
+    __assertfail("an index is out of range", "a Balun kernel", 0, "", 1);
+}
+
 INLINE void sync_block() {
     __syncthreads();
 }
