@@ -42,7 +42,7 @@ static void reduce_columns(Scheduler *s, Node *x, Runs kept, Axes reduced) {
         s, {"ROWS", rows}, {"COLUMNS", kept.length}, {"DEPTH", depth}, {"STEP", step},
         {"STRIP", strip},
         {"PREFETCH", step < depth && comes_from_memory(s, x) ? step * ceil_div(16, strip) : 0},
-        {"PARTS", parts}, {"UNROLLED", step * load_cost(s, x) <= UNROLLED_COST ? step : 1});
+        {"PARTS", parts}, {"LIGHT_HOOK", step * load_cost(s, x) <= UNROLLED_COST});
     if (parts > 1)
         add_scratch(s, strips * parts * strip * s->lanes * ACCUMULATOR_BYTES_PER_LANE, 1);
     Frame frame = {{{"row", kept.outer}, {"column", kept.inner}}, 1, s->lanes};

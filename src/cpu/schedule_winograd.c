@@ -103,7 +103,7 @@ bool cpu_schedule_winograd(Scheduler *s) {
               {"NR_VECTORS", w.tile.vectors}, {"MC", w.mc},
               {"TASKS_PER_CLAIM", tasks_per_claim(s, w.tasks)},
               {"PREFETCH", comes_from_memory(s, c->image) || comes_from_memory(s, NULL)},
-              {"ROWS_UNROLLED", load_cost(s, c->image) <= UNROLLED_COST ? 4 : 1});
+              {"LIGHT_HOOK", load_cost(s, c->image) <= UNROLLED_COST});
     add_scratch(s, w.scratch_bytes, s->threads);
     emit_scratch(s->emitter, "FILTER_PANELS",
                  plan_add_buffer(s->emitter->schedule->plan, w.filter_bytes));

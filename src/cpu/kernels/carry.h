@@ -89,8 +89,7 @@ INLINE void cursor_across(Cursor *cursor, float (*values)[LANES], int count) {
     }
     UNROLL
     for (int i = 0; i < count; i++) {
-        const vf y = narrow(parts[i]);
-        v_store(values[i], v_shuffle(y, y, LANE_NUMBERS / 2 + LANE_NUMBERS % 2 * (LANES / 2)));
+        v_store(values[i], v_zip(narrow_half(parts[i].low), narrow_half(parts[i].high), 0));
     }
 }
 

@@ -75,7 +75,7 @@ INLINE void add_rows(const Args *args, Scratch *scratch, idx batch, Range column
                 load_piece(PREFETCHING(args), from, k + KR + i, piece);
             b[i] = load_piece(args, from, k + i, piece);
         }
-        UNROLL_BY(4)
+        UNROLL
         for (idx row = 0; row < M; row++) {
             vf sum = b[0] * scratch->a[row][k];
             UNROLL

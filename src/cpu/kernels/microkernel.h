@@ -25,7 +25,6 @@ INLINE void add_to_row(Tile *tile, int i, vf a_value, const float *b_row) {
 /* tile[i][j] = sum over k of a[i * a_stride + k] * b[k * NR + j] */
 INLINE void multiply_tile(Tile *tile, const float *a, idx a_stride, const float *b, idx depth) {
     clear_tile(tile);
-    UNROLL_BY(2)
     for (idx k = 0; k < depth; k++) {
         UNROLL
         for (int i = 0; i < MR; i++)

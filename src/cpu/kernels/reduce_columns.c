@@ -9,12 +9,15 @@
 #define STRIPS blocks_in(COLUMNS, (idx)STRIP *LANES)
 #define STEPS blocks_in(DEPTH, STEP)
 
-INLINE Accumulator reduce_step(const Args *args, idx row, idx column, lanes_t live, Range depths) {
+INLINE Accumulator reduce_step(const Args *args, idx row, idx column, lanes_t live, idx step) {
     Element values[LANES];
     load(args, row, column, 0, live, values);
     Accumulator sum = accumulator_start(values, true);
-    UNROLL_BY(UNROLLED)
-    for (idx depth = depths.first; depth < depths.end; depth++) {
+    UNROLL_IF_LIGHT
+    for (idx i = 0; i < STEP; i++) {
+        const idx depth = step * STEP + i;
+        if (DEPTH % STEP && depth == DEPTH)
+            break;
         if (PREFETCH)
             load(PREFETCHING(args), row, column, depth + PREFETCH, live, values);
         load(args, row, column, depth, live, values);
@@ -25,8 +28,7 @@ INLINE Accumulator reduce_step(const Args *args, idx row, idx column, lanes_t li
 
 INLINE void take_vector(const Args *args, idx row, idx column, lanes_t live, idx step, bool first,
                         Accumulator *total) {
-    const Accumulator sum =
-        reduce_step(args, row, column, live, block_of(STEPS > 1 ? step : 0, STEP, DEPTH));
+    const Accumulator sum = reduce_step(args, row, column, live, STEPS > 1 ? step : 0);
     if (STEPS == 1)
         accumulator_store(args, row, column, live, &sum);
     else if (first)

@@ -6,9 +6,22 @@
 
 #define INLINE static inline __attribute__((always_inline))
 #define PRAGMA(text) _Pragma(#text)
-#define UNROLL_BY(count) PRAGMA(GCC unroll count)
-#define UNROLL UNROLL_BY(64)
-#define NO_UNROLL UNROLL_BY(1)
+
+/* UNROLL is for loops whose trip count is known once they are inlined. */
+#ifdef __clang__
+#pragma clang diagnostic ignored "-Wpass-failed"
+#define UNROLL PRAGMA(clang loop unroll(full))
+#define NO_UNROLL PRAGMA(clang loop unroll(disable))
+#else
+#define UNROLL PRAGMA(GCC unroll 64)
+#define NO_UNROLL PRAGMA(GCC unroll 1)
+#endif
+#if defined(LIGHT_HOOK) && LIGHT_HOOK
+#define UNROLL_IF_LIGHT UNROLL
+#else
+#define UNROLL_IF_LIGHT NO_UNROLL
+#endif
+
 #define MASK(condition) (-(int)(condition))
 #define LIBM(name) __builtin_##name
 
@@ -360,21 +373,22 @@ INLINE Doubles widen(vf x) {
     return wide;
 }
 
-INLINE vf narrow(Doubles x) {
-#if AVX512 || AVX2
-    typedef VECTOR_OF(float, LANES / 2) Half;
-    const Half low = __builtin_convertvector(x.low, Half);
-    const Half high = __builtin_convertvector(x.high, Half);
-    vf result;
+/* Fills the first half of the lanes. */
+INLINE vf narrow_half(HalfDoubles x) {
 #if AVX512
-    __asm__("vinsertf32x8 $1, %2, %g1, %0" : "=v"(result) : "v"(low), "v"(high));
+    __asm__("vcvtpd2ps %0, %t0" : "+v"(x));
+    return (vf)x;
+#elif AVX2
+    __asm__("vcvtpd2ps %0, %x0" : "+v"(x));
+    return (vf)x;
 #else
-    __asm__("vinsertf128 $1, %2, %t1, %0" : "=v"(result) : "v"(low), "v"(high));
+    return (vf){(float)x[0], (float)x[1]};
 #endif
-    return result;
-#else
-    return (vf){(float)x.low[0], (float)x.low[1], (float)x.high[0], (float)x.high[1]};
-#endif
+}
+
+INLINE vf narrow(Doubles x) {
+    return v_shuffle(narrow_half(x.low), narrow_half(x.high),
+                     LANE_NUMBERS + (LANE_NUMBERS & LANES / 2));
 }
 
 INLINE double wide_sum_across(Doubles x) {

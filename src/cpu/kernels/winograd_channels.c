@@ -21,7 +21,7 @@ INLINE Outputs corner_of(idx patch) {
 
 /* Where a side is odd, its last patch has no fourth pixel, and no output that needs one. */
 INLINE void load_pixels(const Args *args, Outputs corner, idx channel, vf pixels[PLANES]) {
-    UNROLL_BY(ROWS_UNROLLED)
+    UNROLL_IF_LIGHT
     for (int row = 0; row < 4; row++) {
         const idx y = HEIGHT % 2 ? least(corner.y + row, HEIGHT + 1) : corner.y + row;
         UNROLL

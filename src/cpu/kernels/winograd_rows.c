@@ -47,7 +47,7 @@ INLINE void load_pixels(const Args *args, idx image, idx channel, idx y, idx x, 
 
 INLINE void transform_span(const Args *args, Scratch *scratch, Span span, idx channel) {
     vf pixels[PLANES];
-    UNROLL_BY(ROWS_UNROLLED)
+    UNROLL_IF_LIGHT
     for (idx row = 0; row < 4; row++) {
         /* An odd height's last patch has no fourth row, and no output that needs one. */
         const idx y = HEIGHT % 2 ? least(span.y + row, HEIGHT + 1) : span.y + row;
