@@ -33,7 +33,9 @@ lint: build
 	clang-format --dry-run --Werror $(C_FILES)
 	printf '%s\n' $(TIDY_FILES) | xargs -P $(JOBS) -n 1 clang-tidy -p build --quiet
 	rm -rf $(KERNEL_UNITS) && mkdir $(KERNEL_UNITS) && build/tests/write_kernel_units $(KERNEL_UNITS)
-	ls $(KERNEL_UNITS)/* | xargs -P $(JOBS) -I {} \
+	ls $(KERNEL_UNITS)/*.c | xargs -P $(JOBS) -I {} \
+	  clang-tidy --quiet --config-file=tests/lint/cpu.clang-tidy {} --
+	ls $(KERNEL_UNITS)/*.cpp | xargs -P $(JOBS) -I {} \
 	  clang-tidy --quiet --config-file=tests/lint/kernels.clang-tidy {} --
 	.venv/bin/ruff check
 	.venv/bin/ruff format --check

@@ -32,6 +32,17 @@ foreach(source IN LISTS test_sources)
                        BALUN_CACHE_DIR=${PROJECT_BINARY_DIR}/kernel-cache)
 endforeach()
 
+# The narrower instruction sets. The one with four lanes also stands in for NEON.
+if(CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
+  foreach(target x86-64-v3 x86-64)
+    foreach(name test_cpu_math test_cpu_templates)
+      add_test(NAME ${name}_${target} COMMAND ${name})
+      set_property(TEST ${name}_${target} PROPERTY ENVIRONMENT BALUN_CPU_TARGET=${target}
+                   BALUN_CACHE_DIR=${PROJECT_BINARY_DIR}/kernel-cache)
+    endforeach()
+  endforeach()
+endif()
+
 # PyTorch's wheel brings an NVRTC, for machines with no CUDA toolkit.
 file(GLOB wheel_nvrtc ${PROJECT_SOURCE_DIR}/.venv/lib/python*/site-packages/nvidia/*/lib/libnvrtc.so.*)
 if(wheel_nvrtc)

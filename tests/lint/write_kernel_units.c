@@ -1,10 +1,14 @@
-/* A CUDA template compiles only behind a generated header. This writes, into the folder that it is
+/* A template compiles only behind a generated header. This writes, into the folder that it is
  * given, one file for each variant that holds such a header and includes the template, so that
  * clang-tidy can check the template where it stands. */
+#include "builders.h"
 #include "cuda_programs.h"
 
 #include "base/integers.h"
+#include "cpu/cpu.h"
+#include "emit/embedded.h"
 
+#include <fnmatch.h>
 #include <inttypes.h>
 #include <stdio.h>
 #include <string.h>
@@ -26,19 +30,70 @@ static void write_unit(Arena *arena, const char *path, const char *key) {
         fail(BALUN_INVALID, "cannot write %s", path);
 }
 
-static void write_units(void *folder) {
+static void write_schedule(const Schedule *schedule, const char *folder, const char *suffix) {
+    Arena *arena = schedule->plan->arena;
+    for (int i = 0; i < schedule->sources.count; i++) {
+        const char *variant = first_launch_of(schedule, i)->variant;
+        write_unit(arena,
+                   formatted(arena, "%s/%016" PRIx64 "%s", folder,
+                             hash_bytes(HASH_SEED, variant, strlen(variant)), suffix),
+                   schedule->sources.items[i].key);
+    }
+}
+
+static void write_cuda_units(const char *folder) {
     static Arena arena;
     for (const CudaProgram *program = cuda_programs; program->name; program++) {
         const Schedule schedule = schedule_program(&arena, program, true);
-        for (int i = 0; i < schedule.sources.count; i++) {
-            const char *variant = first_launch_of(&schedule, i)->variant;
-            write_unit(&arena,
-                       formatted(&arena, "%s/%016" PRIx64 ".cpp", (const char *)folder,
-                                 hash_bytes(HASH_SEED, variant, strlen(variant))),
-                       schedule.sources.items[i].key);
-        }
+        write_schedule(&schedule, folder, ".cpp");
         arena_release(&arena);
     }
+}
+
+static Node *input_of(Case *c, Shape shape, Axes order) {
+    return strided_input(c, F32, shape, permuted_layout(shape, order));
+}
+
+static void add_cpu_work(Case *c) {
+    Graph *graph = c->graph;
+    Node *x = input_of(c, SHAPE(300, 300), AXES(0, 1));
+    add_output(c, ir_unary(graph, OP_MISH, input_of(c, SHAPE(1000), AXES(0))));
+    for (int axis = 0; axis < 2; axis++) {
+        const Axes order = axis ? AXES(0, 2, 3, 1) : AXES(0, 1, 2, 3);
+        Node *y = build_convolution(graph, input_of(c, SHAPE(2, 32, 41, 41), order),
+                                    input_of(c, SHAPE(32, 32, 3, 3), order), (WindowOptions){0});
+        add_strided_output(c, y, permuted_layout(y->shape, order));
+        Node *b = input_of(c, SHAPE(300, 300), AXES(axis, !axis));
+        add_output(c, build_matmul(graph, input_of(c, SHAPE(3, 300), AXES(0, 1)), b, false));
+        add_output(c, build_matmul(graph, x, b, false));
+        add_output(c, build_scan(graph, REDUCE_SUM, x, axis, true));
+        add_output(c,
+                   ir_result(graph, build_reduce(graph, REDUCE_MOMENTS + axis, x, AXES(axis)), 0));
+    }
+    add_output(c, ir_result(graph, build_loop(c, CELL_LSTM, SHAPE(4, 3, 40), false), 0));
+}
+
+static void write_cpu_units(const char *folder) {
+    Case *c = case_start("every CPU template");
+    add_cpu_work(c);
+    Backend *cpu = cpu_backend(c->arena);
+    Schedule schedule = {.plan = plan_graph(c->graph)};
+    for (int i = 0; i < schedule.plan->kernels.count; i++)
+        cpu->schedule(cpu, &schedule, schedule.plan->kernels.items[i]);
+    write_schedule(&schedule, folder, ".c");
+
+    for (const EmbeddedFile *file = embedded_files; file->name; file++) {
+        bool covered = fnmatch("cpu/kernels/*.c", file->name, 0) != 0;
+        for (int i = 0; i < schedule.sources.count; i++)
+            covered |= strstr(schedule.sources.items[i].key, file->name) != NULL;
+        if (!covered)
+            fail(BALUN_INTERNAL, "add_cpu_work has nothing that runs as %s", file->name);
+    }
+}
+
+static void write_units(void *folder) {
+    write_cuda_units(folder);
+    write_cpu_units(folder);
 }
 
 int main(int argc, char **argv) {

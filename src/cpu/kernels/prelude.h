@@ -144,7 +144,7 @@ INLINE Range claim(const Team *team, idx tasks, idx count) {
 #define OWN_SCRATCH(team) ((void *)((char *)SCRATCH + (idx)(team)->rank * SCRATCH_BYTES))
 
 /* Dead rows and columns are never stored, but stale subnormals in them would be slow. */
-INLINE void clear(void *start, idx bytes) {
+INLINE void clear(void *start, u64 bytes) {
     __builtin_memset(start, 0, bytes);
 }
 

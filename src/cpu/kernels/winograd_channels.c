@@ -74,9 +74,10 @@ INLINE void run_task(const Args *args, Scratch *scratch, FilterPanel *panels, Ra
     const idx panel_count = blocks_in(FILTERS, NR);
     for (idx panel = 0; panel < panel_count; panel++) {
         for (int plane = 0; plane < PLANES; plane++) {
-            const Range some = part_of(panel * PLANES + plane, panel_count * PLANES, MC);
-            if (PREFETCH)
+            if (PREFETCH) {
+                const Range some = part_of(panel * PLANES + plane, panel_count * PLANES, MC);
                 prefetch_pixels(args, (Range){patches.end + some.first, patches.end + some.end});
+            }
             for (idx row = 0; row < range_size(patches); row += MR)
                 multiply_plane(&scratch->m[plane][row * NR],
                                &scratch->v[plane][row * CHANNEL_STRIDE], panels[panel][plane]);
