@@ -9,7 +9,6 @@ enum {
     STREAMING_BYTES = 16 << 20,
     /* Streaming stores are slow where they fill only part of a cache line. */
     STREAMING_RUN = 256,
-    LINE_FLOATS = 16,
     CACHED_ELEMENTS = 2 << 20,
     PAGE_BYTES = 4096,
     COST_LIMIT = 1000,

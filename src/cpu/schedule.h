@@ -9,6 +9,8 @@
 /* Launch.geometry[GEOMETRY_THREADS] is the most threads that the launch can use. */
 enum { GEOMETRY_THREADS };
 
+enum { LINE_FLOATS = 16 }; /* In a cache line. */
+
 /* A launch in the making. */
 typedef struct Scheduler {
     const Target *target;

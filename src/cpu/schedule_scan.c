@@ -11,7 +11,10 @@ static void scan_rows(Scheduler *s, Node *x, Axes others, int axis) {
     const int64_t rows = axes_extent(others, &x->shape), length = x->shape.dim[axis];
     const int64_t chunk = power_of_two_at_least(s->target->l2_bytes) / 16;
     const bool split = 2 * rows <= s->threads && length >= 4 * chunk;
-    CONSTANTS(s, {"ROWS", rows}, {"LENGTH", length}, {"SPLIT", split}, {"CHUNK", chunk});
+    const bool mirrored = length > 1 && lane_fit(s->emitter, x, AXES(axis)).backward &&
+                          lane_fit(s->emitter, NULL, AXES(axis)).backward;
+    CONSTANTS(s, {"ROWS", rows}, {"LENGTH", length}, {"SPLIT", split}, {"CHUNK", chunk},
+              {"MIRRORED", mirrored});
     if (split)
         add_scratch(s, 2LL * s->threads * s->lanes * CARRY_BYTES_PER_LANE, 1);
     else
@@ -25,8 +28,9 @@ static void scan_rows(Scheduler *s, Node *x, Axes others, int axis) {
 static void scan_columns(Scheduler *s, Node *x, Runs others, int axis) {
     const int64_t rows = axes_extent(others.outer, &x->shape);
     const int64_t vectors = ceil_div(others.length, s->lanes);
-    const int64_t strip = even_block(
-        vectors, min_of(STRIP_VECTORS, ceil_div(rows * vectors, s->threads)), 16 / s->lanes);
+    const int64_t strip =
+        even_block(vectors, min_of(STRIP_VECTORS, ceil_div(rows * vectors, s->threads)),
+                   LINE_FLOATS / s->lanes);
     CONSTANTS(s, {"ROWS", rows}, {"LENGTH", x->shape.dim[axis]}, {"COLUMNS", others.length},
               {"STRIP", strip});
     const Frame frame = {
@@ -47,8 +51,10 @@ void cpu_schedule_scan(Scheduler *s) {
 
     const int hook_cost = load_cost(s, x) + store_cost(s);
     choose_threads(s, (double)node_elements(x) / s->lanes * (hook_cost + SCAN_COST));
-    CONSTANTS(s, {"GROUP", x->dtype == F32 && hook_cost <= GROUPED_COST ? 8 : 1},
-              {"PREFETCH", comes_from_memory(s, x)});
+    CONSTANTS(
+        s,
+        {"GROUP", x->dtype == F32 && hook_cost <= GROUPED_COST ? s->target->isa->registers / 4 : 1},
+        {"PREFETCH", comes_from_memory(s, x)});
     emit_reducer(s->emitter, scan);
     if (cost_along < cost_across)
         scan_rows(s, x, others, scan->axis);

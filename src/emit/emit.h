@@ -114,6 +114,7 @@ typedef struct LaneFit {
     bool regular; /* Whether every access has a constant stride from lane to lane. */
     int width;    /* The widest aligned vector, up to 4, that suits the accesses that matter. */
     int contiguous_axis; /* Of a large tensor that the lanes stride through, or -1. */
+    bool backward;       /* Whether lanes matter only to loads and stores with a stride of -1. */
 } LaneFit;
 
 LaneFit lane_fit(const Emitter *emitter, Node *node, Axes along);

@@ -38,7 +38,8 @@ LaneFit lane_fit(const Emitter *emitter, Node *node, Axes along) {
     const Trace *trace = node ? trace_load(scratch, plan, node, &frame)
                               : trace_store(scratch, plan, emitter->kernel, &frame);
 
-    LaneFit fit = {.regular = true, .width = 4, .contiguous_axis = -1};
+    LaneFit fit = {
+        .regular = true, .width = 4, .contiguous_axis = -1, .backward = !trace->bounds.count};
     for (int i = 0; i < trace->bounds.count; i++)
         fit.regular &= !divides_lane_coordinate(trace->bounds.items[i]->index);
     int64_t largest = 0;
@@ -48,11 +49,14 @@ LaneFit lane_fit(const Emitter *emitter, Node *node, Axes along) {
     for (int i = 0; i < trace->accesses.count; i++) {
         const Access *access = trace->accesses.items[i];
         fit.regular &= !divides_lane_coordinate(access->index);
+        const int64_t signed_step = index_lane_step(access->index);
+        fit.backward &= index_is_regular(access->index) &&
+                        (signed_step == 0 || (signed_step == -1 && access->place));
         if (!access->place)
             continue;
         /* A small tensor stays in cache, but gathering from it still takes instructions. */
         const int64_t elements = node_elements(access->node);
-        const int64_t step = magnitude(index_lane_step(access->index));
+        const int64_t step = magnitude(signed_step);
         fit.cost +=
             (double)max_of(elements, largest / 16) * penalty(access) * (access->stored ? 2 : 1);
         if (2 * elements >= largest && step >= GATHER_PENALTY)

@@ -237,7 +237,7 @@ void check_scans(const Device *device) {
             check_scan(device, REDUCE_SUM, F32, SHAPE(sizes[i][0], sizes[i][1]), 1, reverse);
     check_scan(device, REDUCE_SUM, F32, SHAPE(3, 50, 37), 1, true);
     check_scan(device, REDUCE_SUM, F32, SHAPE(70, 2100), 0, false);
-    check_scan(device, REDUCE_SUM, I64, SHAPE(600001), 0, false);
+    check_scan(device, REDUCE_SUM, I64, SHAPE(600001), 0, true);
     for (int axis = 0; axis < 2; axis++) {
         check_scan(device, REDUCE_PRODUCT, F32, SHAPE(35, 70), axis, false);
         check_scan(device, axis ? REDUCE_MAX : REDUCE_MIN, F32, SHAPE(35, 70), axis, axis);

@@ -12,7 +12,7 @@ static void test_operations(void) {
 
 static void test_maps(void) {
     check_maps(&cpu);
-    EXPECT_VARIANTS("map", "map, in squares");
+    EXPECT_VARIANTS("map", "map, in tiles");
 }
 
 static void test_gathers(void) {

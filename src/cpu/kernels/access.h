@@ -29,6 +29,12 @@ INLINE void prefetch(const char *p, int size, idx stride) {
         __builtin_prefetch(p + 64);
 }
 
+/* Where every access runs backwards, a template may take the lanes in the order that memory has
+ * them, last first, which spares it the reversals. `live` keeps its usual order. */
+#ifndef MIRRORED
+#define MIRRORED 0
+#endif
+
 INLINE lanes_t reversed_lanes(lanes_t live) {
     return live == ALL_LANES ? live : mask_as_lanes((vb)v_reverse((vf)lanes_as_mask(live)));
 }
@@ -66,6 +72,8 @@ INLINE vf load_floats(const float *p, idx stride, int phase, lanes_t live) {
 
 /* Copies lanes of `size` bytes each, as they are, into `raw`. */
 INLINE void load_raw(void *raw, const char *p, int size, idx stride, int phase, lanes_t live) {
+    if (MIRRORED && stride)
+        p -= (idx)size * (LANES - 1), stride = 1, live = reversed_lanes(live);
     if (size == sizeof(float)) {
         v_store(raw, load_floats((const float *)p, stride, phase, live));
     } else if (stride == 1 && live == ALL_LANES) {
@@ -85,6 +93,8 @@ INLINE void store_dense(float *p, vf x, lanes_t live) {
 }
 
 INLINE void store_raw(char *p, const void *raw, int size, idx stride, lanes_t live) {
+    if (MIRRORED && stride)
+        p -= (idx)size * (LANES - 1), stride = 1, live = reversed_lanes(live);
     if (size == sizeof(float) && stride == 1) {
         store_dense((float *)p, v_load(raw), live);
     } else if (size == sizeof(float) && stride == -1) {

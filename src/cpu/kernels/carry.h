@@ -55,9 +55,11 @@ INLINE Cursor cursor_after(Carry carry) {
     return cursor;
 }
 
-/* The lanes of x move up by `distance`, and the last ones of `before` move in. */
+/* The lanes of x move on by `distance`, and the last ones of `before` move in. */
 INLINE HalfDoubles shifted(HalfDoubles before, HalfDoubles x, int distance) {
-    return (HalfDoubles)v_shuffle((vf)before, (vf)x, LANE_NUMBERS + LANES - 2 * distance);
+    if (MIRRORED)
+        return half_shift(x, before, distance);
+    return half_shift(before, x, LANES / 2 - distance);
 }
 
 /* Each stage runs over all the vectors, so that the core always has work that is ready. */
@@ -65,10 +67,8 @@ INLINE void cursor_across(Cursor *cursor, float (*values)[LANES], int count) {
     Doubles parts[GROUP];
     HalfDoubles windows[GROUP];
     UNROLL
-    for (int i = 0; i < count; i++) {
-        const vf x = v_load(values[i]);
-        parts[i] = widen(v_shuffle(x, x, 2 * LANE_NUMBERS % LANES + 2 * LANE_NUMBERS / LANES));
-    }
+    for (int i = 0; i < count; i++)
+        parts[i] = widen_pairs(v_load(values[i]));
     UNROLL
     for (int i = 0; i < count; i++)
         windows[i] = combine(parts[i].low, parts[i].high);
@@ -83,14 +83,15 @@ INLINE void cursor_across(Cursor *cursor, float (*values)[LANES], int count) {
     }
     UNROLL
     for (int i = 0; i < count; i++) {
-        parts[i].high = combine(cursor->results, windows[i]);
-        parts[i].low = combine(shifted(cursor->results, parts[i].high, 1), parts[i].low);
-        cursor->results = parts[i].high;
+        const HalfDoubles second = combine(cursor->results, windows[i]);
+        const HalfDoubles first =
+            combine(shifted(cursor->results, second, 1), MIRRORED ? parts[i].high : parts[i].low);
+        parts[i] = MIRRORED ? (Doubles){second, first} : (Doubles){first, second};
+        cursor->results = second;
     }
     UNROLL
-    for (int i = 0; i < count; i++) {
+    for (int i = 0; i < count; i++)
         v_store(values[i], v_zip(narrow_half(parts[i].low), narrow_half(parts[i].high), 0));
-    }
 }
 
 #else
@@ -130,7 +131,8 @@ INLINE Cursor cursor_after(Carry carry) {
 
 INLINE void cursor_across(Cursor *cursor, Element (*values)[LANES], int count) {
     for (int i = 0; i < count; i++) {
-        for (int lane = 0; lane < LANES; lane++) {
+        for (int at = 0; at < LANES; at++) {
+            const int lane = MIRRORED ? LANES - 1 - at : at;
             *cursor = state_add(*cursor, values[i][lane], 0);
             values[i][lane] = state_first(*cursor);
         }

@@ -1,5 +1,5 @@
 /* A map over [ROWS, COLUMNS], with lanes along the columns. A task is one tile of TILE_ROWS by
- * TILE_COLUMNS: a long strip, or a square where some access runs down the rows. */
+ * TILE_COLUMNS: a long strip, or a tall one where some access runs down the rows. */
 #include "cpu/kernels/prelude.h"
 
 INLINE void run(const Args *args, const Team *team) {

@@ -373,6 +373,22 @@ INLINE Doubles widen(vf x) {
     return wide;
 }
 
+/* The even lanes in `low` and the odd ones in `high`. */
+INLINE Doubles widen_pairs(vf x) {
+#if AVX2 /* Shuffles within 128 bits are much the cheaper. */
+    const vf other = v_exchange(x, 4);
+    return (Doubles){widen(v_shuffle(x, other, (vi){0, 2, 8, 10, 4, 6, 12, 14})).low,
+                     widen(v_shuffle(x, other, (vi){1, 3, 9, 11, 5, 7, 13, 15})).low};
+#else
+    return widen(v_shuffle(x, x, 2 * LANE_NUMBERS % LANES + 2 * LANE_NUMBERS / LANES));
+#endif
+}
+
+/* The lanes of a followed by b, from `first` on. */
+INLINE HalfDoubles half_shift(HalfDoubles a, HalfDoubles b, int first) {
+    return (HalfDoubles)v_shuffle((vf)a, (vf)b, LANE_NUMBERS + 2 * first);
+}
+
 /* Fills the first half of the lanes. */
 INLINE vf narrow_half(HalfDoubles x) {
 #if AVX512
