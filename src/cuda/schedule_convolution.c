@@ -3,7 +3,12 @@
 #include "base/integers.h"
 #include "cuda/geometry.h"
 
-enum { STRIP = 128, PITCH = STRIP + 8, RING_CHANNELS = 128, WIDEST_FILTER = 5 };
+enum {
+    STRIP = 64,
+    LARGEST_CHUNK = 64,
+    BYTES_PER_STAGED_CHANNEL = (STRIP + 8) * 4,
+    WIDEST_FILTER = 5
+};
 
 static Frame four_coordinates(const char *const names[4], const Axes axes[4], int lanes) {
     Frame frame = {.along = 3, .lanes = lanes, .loads_zeros = true};
@@ -19,6 +24,7 @@ static void emit_hooks(Emitter *emitter, const Convolution *convolution) {
     const Axes result[] = {convolution->i, convolution->o, convolution->y, convolution->x};
     Frame frame = four_coordinates(pixel, own, 1);
     emit_load_hook(emitter, "load_image", convolution->image, &frame);
+    emit_prefetch_hook(emitter, "prefetch_image", convolution->image, &frame);
     frame = four_coordinates(weight, own, 1);
     emit_load_hook(emitter, "load_filter", convolution->filter, &frame);
     frame = four_coordinates(pixel, result, 2);
@@ -40,11 +46,11 @@ bool schedule_convolution(const Gpu *gpu, Schedule *schedule, const Kernel *kern
         !suits(&convolution))
         return false;
     const int64_t *image = convolution.image->shape.dim, *filter = convolution.filter->shape.dim;
-    const int64_t chunks = ceil_div(filter[1], tuned(gpu, "convolve_chunk", 32));
+    const int64_t chunks = ceil_div(filter[1], LARGEST_CHUNK);
     const int64_t chunk = round_up(ceil_div(filter[1], chunks), 8);
-    const int64_t stages =
-        max_of(2, min_of(tuned(gpu, "convolve_stages", 4), RING_CHANNELS / chunk));
-    const int64_t ring_bytes = stages * (chunk * PITCH * 4 + 16);
+    const int stages = tuned(gpu, "convolve_stages", 4),
+              consumers = tuned(gpu, "convolve_consumers", 3);
+    const int64_t ring_bytes = stages * (chunk * BYTES_PER_STAGED_CHANNEL + 16);
     const int64_t bytes_per_filter = chunks * chunk * 3 * filter[3] * 4;
     const bool takes_64 = filter[0] > 32 && ring_bytes + 64 * bytes_per_filter <= gpu->shared_bytes;
     const int outputs = takes_64 ? 64 : 32;
@@ -53,19 +59,24 @@ bool schedule_convolution(const Gpu *gpu, Schedule *schedule, const Kernel *kern
     if (shared_bytes > gpu->shared_bytes || groups > gpu->multiprocessors)
         return false;
 
-    /* As many strips to a gang as one image has, if that leaves few multiprocessors over. */
+    /* The widest band that wastes little: neither multiprocessors, nor the last band's strips. */
     const int64_t span = round_up(image[3], 2), workers = gpu->multiprocessors / groups;
-    int64_t band = min_of(ceil_div(span, STRIP), workers);
-    while (workers % band > workers / 32)
+    const int64_t blocks_across = ceil_div(image[0] * span, (int64_t)STRIP * consumers);
+    int64_t band = min_of(4, workers);
+    while (32 * (workers % band) > workers ||
+           32 * (round_up(blocks_across, band) - blocks_across) > blocks_across)
         band--;
     band = min_of(tuned(gpu, "convolve_band", band), workers);
-    const int64_t rows = ceil_div(image[0] * span, STRIP * band) * image[2];
+    const int64_t rows = ceil_div(blocks_across, band) * image[2];
     const int64_t gangs = min_of(workers / band, ceil_div(rows - 2, 2));
 
     Emitter *emitter = emitter_start(schedule, kernel);
-    reserve_index(emitter, max_of(image[0] * span, rows * chunks));
+    reserve_index(emitter, max_of(image[0] * span, rows * chunks * consumers));
     emit_constant(emitter, "IMAGES", image[0]);
-    emit_constant(emitter, "CHANNELS", image[1]);
+    emit_constant(emitter, "K", image[1]);
+    emit_constant(emitter, "TF32", true);
+    emit_constant(emitter, "GANGS", gangs);
+    emit_constant(emitter, "AHEAD", tuned(gpu, "ahead", 2));
     emit_constant(emitter, "HEIGHT", image[2]);
     emit_constant(emitter, "WIDTH", image[3]);
     emit_constant(emitter, "FILTERS", filter[0]);
@@ -76,7 +87,7 @@ bool schedule_convolution(const Gpu *gpu, Schedule *schedule, const Kernel *kern
     emit_constant(emitter, "BAND", band);
     emit_hooks(emitter, &convolution);
     finish_launch(gpu, emitter, "convolve, TF32 on wgmma", "convolve_wgmma.cu",
-                  (Grid){gangs * band * groups, 3 * WARPGROUP, shared_bytes});
+                  (Grid){gangs * band * groups, (1 + consumers) * WARPGROUP, shared_bytes});
     return true;
 }
 
@@ -90,7 +101,10 @@ bool schedule_stencil(const Matmul *matmul) {
         return false;
     const Product *product = &geometry.product;
     const int64_t height = geometry.extent[0];
-    const int64_t rows = ceil_div(height, ceil_div(height, tuned(matmul->gpu, "stencil_rows", 8)));
+    const int64_t rows = ceil_div(
+        height,
+        ceil_div(height, tuned(matmul->gpu, "stencil_rows",
+                               geometry.taps[0] * geometry.sliding[0].stride <= 3 ? 16 : 8)));
     const int64_t threads = matmul->batch * geometry.image_count * geometry.filters *
                             ceil_div(height, rows) * geometry.extent[1];
 

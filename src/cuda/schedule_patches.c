@@ -175,7 +175,7 @@ bool schedule_patches(const Matmul *matmul, bool even_if_small) {
             find_geometry(matmul, sides, &geometry))
             try_tilings(matmul, &geometry, &best);
     }
-    if (!best.resident)
+    if (!best.resident || (!even_if_small && !is_convolution && best.geometry.filters <= 32))
         return false;
     const int64_t tiles =
         matmul->batch * best.boxes * ceil_div(best.geometry.filters, best.filters);

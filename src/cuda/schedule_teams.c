@@ -145,8 +145,11 @@ void schedule_reduce(const Gpu *gpu, Schedule *schedule, const Kernel *kernel) {
 
     /* Many more blocks than fit at once, so that the last of them leave little idle. */
     const int64_t batches = ceil_div(teams.runs, (int64_t)teams.team * teams.depth);
-    const int64_t wanted =
-        (int64_t)tuned(gpu, "reduce_blocks", teams.along ? 32 : 8) * gpu->multiprocessors;
+    const int64_t wanted = (int64_t)tuned(gpu, "reduce_blocks",
+                                          teams.along                         ? 32
+                                          : reduce->reducer == REDUCE_MOMENTS ? 3
+                                                                              : 8) *
+                           gpu->multiprocessors;
     int64_t splits = max_of(1, min_of(wanted / group_tiles(&teams), batches / 4));
     splits = ceil_div(batches, ceil_div(batches, splits));
     if (splits == 1) {
@@ -200,7 +203,7 @@ void schedule_scan(const Gpu *gpu, Schedule *schedule, const Kernel *kernel) {
     size_teams(gpu, &teams, teams.along && teams.lanes == 4 && !is_long ? 4 : 8);
     /* Looking back takes microseconds, during which much else must be in flight. */
     if (group_tiles(&teams) < enough && is_long && !wide)
-        size_teams(gpu, &teams, teams.along ? 20 : 14);
+        size_teams(gpu, &teams, teams.along ? 40 : 14);
 
     const int64_t chunks = ceil_div(teams.runs, (int64_t)teams.team * teams.depth);
     const bool look_back = chunks > 2 && teams.team > 1 && group_tiles(&teams) < enough;
@@ -208,7 +211,7 @@ void schedule_scan(const Gpu *gpu, Schedule *schedule, const Kernel *kernel) {
     emit_constant(emitter, "LOOK_BACK", look_back);
     emit_constant(emitter, "RESIDENT_BLOCKS",
                   tuned(gpu, "scan_resident",
-                        wide                              ? 1
+                        wide || teams.depth > 16          ? 1
                         : teams.along && teams.depth <= 8 ? 3
                                                           : 2));
     if (look_back)

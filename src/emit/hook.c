@@ -305,12 +305,16 @@ static void print_pick(Text *text, const Trace *trace, const Pick *pick) {
                  live_lanes(trace, pick->bound), number, number);
 }
 
-static void print_stage(Emitter *emitter, const Trace *trace, int stage) {
-    const Access *const *accesses = trace->accesses.items;
+static void print_indices(Emitter *emitter, const Trace *trace, int stage) {
     print_variables(emitter, trace, stage);
     for (int i = 0; i < trace->bounds.count; i++)
         if (trace->bounds.items[i]->stage == stage)
             print_bound(emitter, trace, trace->bounds.items[i]);
+}
+
+static void print_stage(Emitter *emitter, const Trace *trace, int stage) {
+    const Access *const *accesses = trace->accesses.items;
+    print_indices(emitter, trace, stage);
     for (int i = 0; i < trace->accesses.count; i++)
         if (accesses[i]->stage == stage)
             text_add(&emitter->hooks, "    PACK(%s, x%d);\n",
@@ -322,13 +326,17 @@ static void print_stage(Emitter *emitter, const Trace *trace, int stage) {
         print_pick(&emitter->hooks, trace, &trace->picks.items[stage]);
 }
 
-static void print_hook(Emitter *emitter, const char *name, const Frame *frame, const char *arrays,
-                       const Trace *trace) {
-    Text *text = &emitter->hooks;
+static void print_signature(Text *text, const char *name, const Frame *frame, const char *arrays) {
     text_add(text, "HOOK void %s(const Args *args", name);
     for (int i = 0; i <= MAX_RANK && frame->coordinate[i].name; i++)
         text_add(text, ", idx %s", frame->coordinate[i].name);
     text_add(text, ", lanes_t live%s) {\n    enum { HOOK_LANES = %d };\n", arrays, frame->lanes);
+}
+
+static void print_hook(Emitter *emitter, const char *name, const Frame *frame, const char *arrays,
+                       const Trace *trace) {
+    Text *text = &emitter->hooks;
+    print_signature(text, name, frame, arrays);
     for (int stage = 0; stage <= trace->picks.count; stage++)
         print_stage(emitter, trace, stage);
     bool *needed = NEW_ARRAY(trace->indexer.arena, bool, trace->values.count);
@@ -357,6 +365,23 @@ void emit_load_hook(Emitter *emitter, const char *name, Node *node, const Frame 
     print_hook(emitter, name, frame,
                formatted(scratch, ", %s *result", spelling(node->dtype).scalar),
                trace_load(scratch, plan, node, frame));
+}
+
+void emit_prefetch_hook(Emitter *emitter, const char *name, Node *node, const Frame *frame) {
+    const Plan *plan = emitter->schedule->plan;
+    const Trace *trace = trace_load(arena_scratch(plan->arena), plan, node, frame);
+    print_signature(&emitter->hooks, name, frame, "");
+    print_indices(emitter, trace, 0);
+    for (int i = 0; i < trace->accesses.count; i++) {
+        const Access *access = trace->accesses.items[i];
+        if (!access->place || access->stage > 0 || !index_is_regular(access->index) ||
+            16 * node_elements(access->node) < node_elements(node))
+            continue;
+        text_add(&emitter->hooks, "    PREFETCH(");
+        print_address(emitter, access, FIRST_LANE);
+        text_add(&emitter->hooks, ", %s);\n", live_lanes(trace, access->bound));
+    }
+    text_add(&emitter->hooks, "}\n\n");
 }
 
 void emit_store_hook(Emitter *emitter, const char *name, const Frame *frame) {

@@ -285,7 +285,7 @@ static void test_scan_shapes(void) {
     const char *const rows = "scan along rows, looking back";
     const char *const columns = "scan across columns, looking back";
     const TeamCase cases[] = {
-        {"", rows, REDUCE_SUM, F32, SHAPE(2, 81920), 1},
+        {"", rows, REDUCE_SUM, F32, SHAPE(2, 150000), 1},
         {"team=4,team_depth=1", rows, REDUCE_SUM, F32, SHAPE(3, 301), 1, true},
         {"team=64,team_depth=1,scan_blocks=99", rows, REDUCE_SUM, I64, SHAPE(5, 4227), 1},
         {"team=2,team_depth=2", rows, REDUCE_MAX, F32, SHAPE(130, 64), 1, true},

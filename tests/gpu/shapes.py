@@ -11,13 +11,14 @@ from balun.tools.problems import find_problems
 
 PORTABLE = "portable"  # Stands for BALUN_CUDA_TIER=sm_80 among the values of BALUN_CUDA_TUNE.
 THIN = "thin_threads=128,thin_resident=4 thin_resident=3"
-SCAN = "team_depth=12,scan_resident=3 team_depth=16 team_depth=22 team_depth=48,scan_resident=1"
+SCAN = "team_depth=20,scan_resident=2 team_depth=32 team_depth=48"
 COLUMNS = "team_depth=8 team_depth=16 team=8 team=16"
 PATCHES = " ".join(
     f"contract_forms=4,patch_filters={filters},patch_fragments={fragments}{more}"
     for filters, fragments in ((128, 1), (128, 2), (64, 1), (64, 2), (64, 4), (32, 2), (16, 4))
     for more in ("", ",patch_sides=2")
 )
+CONVOLVE = "convolve_band=1 convolve_band=2 convolve_band=4 convolve_band=6 convolve_stages=3 convolve_consumers=2 ahead=1 ahead=4 ahead=100 convolve_consumers=2,ahead=100"
 REDUCE = "team_depth=2 team_depth=8 reduce_blocks=8 reduce_blocks=128"
 TILES = " ".join(f"mma_tile={tile}" for tile in range(1, 6))
 CLUSTERS = " ".join(
@@ -97,8 +98,7 @@ def alternating(x):
 SHAPES = {
     "conv2d-mish-mish": workload(
         "conv2d-mish-mish",
-        f"{PORTABLE} convolve_band=6 convolve_chunk=64 convolve_chunk=16,convolve_stages=8 convolve_stages=3 {PATCHES} "
-        + " ".join(f"{PORTABLE},{choice}" for choice in PATCHES.split()[::2]),
+        f"{PORTABLE} {CONVOLVE}",
     ),
     "conv2d-mish-mish, no TF32": workload("conv2d-mish-mish", tf32=False),
     "densenet121-transition": workload("densenet121-transition", f"{THIN} {REDUCE} thin_strips=4"),
@@ -110,8 +110,8 @@ SHAPES = {
     ),
     "tall-skinny-matmul": workload(
         "tall-skinny-matmul",
-        f"{THIN} thin_rows=32 thin_rows=48 thin_rows=128 thin_rows=32,thin_strips=2 "
-        "thin_rows=32,thin_resident=3 thin_threads=512,thin_resident=1",
+        f"{THIN} thin_rows=80 thin_rows=96 thin_rows=48 thin_rows=32 "
+        "thin_rows=80,thin_threads=128,thin_resident=5",
     ),
     "matmul 1024": program(
         torch.mm, (1024, 1024), (1024, 1024), choices=f"{TILES} contract_forms=2"
@@ -128,8 +128,12 @@ SHAPES = {
     "linear, batch 16": layers(
         lambda: nn.Linear(8192, 8192), (16, 8192), choices="contract_forms=2"
     ),
-    "conv padded, ReLU": convolution((128, 64, 56, 56), 64, 3, nn.ReLU(), padding=1),
-    "conv 128 channels, SiLU": convolution((32, 128, 95, 101), 128, 3, nn.SiLU(), padding=1),
+    "conv padded, ReLU": convolution(
+        (128, 64, 56, 56), 64, 3, nn.ReLU(), padding=1, choices=CONVOLVE
+    ),
+    "conv 128 channels, SiLU": convolution(
+        (32, 128, 95, 101), 128, 3, nn.SiLU(), padding=1, choices=CONVOLVE
+    ),
     "conv 256 channels": convolution((64, 256, 28, 28), 256, 3, nn.ReLU(), padding=1),
     "conv 5x5, stride 2": convolution((32, 32, 128, 128), 96, 5, nn.GELU(), stride=2),
     "conv 8 channels": convolution((128, 8, 128, 128), 64, 3, nn.Hardswish()),

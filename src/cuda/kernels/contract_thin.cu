@@ -6,7 +6,9 @@
  *
  * The tensor core's rows are our columns. Lane (g, t) puts columns 4g .. 4g + 3 in its four
  * fragment rows, and k = 4t .. 4t + 3 in its two words of each step, since any order serves that
- * both operands share. So every load and store is 16 bytes, and eight lanes cover a whole line. */
+ * both operands share. So every load and store is 16 bytes. Memory serves eight
+ * neighbouring lanes at a time, so for those accesses lane 8t + g stands in for lane (g, t), and
+ * each eight cover one whole line. */
 #include "cuda/kernels/split.cuh"
 
 constexpr int STEPS = pieces(K, 16), WARPS = THREADS / WARP;
@@ -43,12 +45,14 @@ INLINE void stage_rows(const Args *args, Shared &shared, idx batch, idx tile_m) 
 }
 
 /* As fragments: [step][pair of columns][plane][register]. */
-INLINE void load_columns(const Args *args, idx batch, idx n, u32 (&b)[STEPS][2][PLANES][4]) {
+INLINE void load_columns(const Args *args, idx batch, idx first_n, u32 (&b)[STEPS][2][PLANES][4]) {
+    const int lane = thread_index() % WARP, stand_in = lane % 4 * 8 + lane / 4;
+    const idx n = first_n + lane % 8 * 4;
     UNROLL
     for (int step = 0; step < STEPS; step++) {
         UNROLL
         for (int word = 0; word < 2; word++) {
-            const idx k = 16 * step + thread_index() % 4 * 4 + 2 * word;
+            const idx k = 16 * step + lane / 8 * 4 + 2 * word;
             float even[4], odd[4];
             load_b(args, batch, n, k, live_lanes<N, 4>(n, k < K), even);
             load_b(args, batch, n, k + 1, live_lanes<N, 4>(n, k + 1 < K), odd);
@@ -58,7 +62,7 @@ INLINE void load_columns(const Args *args, idx batch, idx n, u32 (&b)[STEPS][2][
                 if (K % 16)
                     zero_from(k, pair);
                 u32 planes[PLANES];
-                split_pair(pair[0], pair[1], planes);
+                split_pair(shuffle(pair[0], stand_in), shuffle(pair[1], stand_in), planes);
                 UNROLL
                 for (int plane = 0; plane < PLANES; plane++)
                     b[step][column / 2][plane][2 * word + column % 2] = planes[plane];
@@ -102,7 +106,7 @@ KERNEL(RESIDENT_BLOCKS) {
     for (int strip = 0; strip < STRIPS; strip++) {
         const idx first_n = tile_n + (strip * WARPS + warp) * 32;
         u32 b[STEPS][2][PLANES][4];
-        load_columns(args, batch, first_n + lane / 4 * 4, b);
+        load_columns(args, batch, first_n, b);
         if (strip == 0)
             sync_block();
         UNROLL_BY(2)
@@ -111,7 +115,10 @@ KERNEL(RESIDENT_BLOCKS) {
             multiply_band(shared, band, b, sums);
             UNROLL
             for (int row = 0; row < 2; row++) {
-                const idx m = tile_m + 8 * band + lane % 4 * 2 + row, n = first_n + lane / 4 * 4;
+                UNROLL
+                for (int column = 0; column < 4; column++)
+                    sums[row][column] = shuffle(sums[row][column], lane % 8 * 4 + lane / 8);
+                const idx m = tile_m + 8 * band + lane / 8 * 2 + row, n = first_n + lane % 8 * 4;
                 store(args, batch, m, n, live_lanes<N, 4>(n, m < M), sums[row]);
             }
         }

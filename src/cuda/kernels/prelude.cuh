@@ -156,6 +156,7 @@ INLINE void store_lanes(const V (&pack)[COUNT], T *p, lanes_t live) {
     load_lanes<read_##dtype, stride, width, phase, read_only>(pack, p, live)
 #define LOAD_PAIRS(even, odd, dtype, p, width, read_only, live)                                    \
     load_pairs<read_##dtype, width, read_only>(even, odd, p, live)
+#define PREFETCH(p, live) prefetch_if((live)&1, p)
 #define STORE(pack, dtype, p, stride, width, live)                                                 \
     store_lanes<write_##dtype, stride, width>(pack, p, live)
 
