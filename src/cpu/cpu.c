@@ -22,6 +22,7 @@ static void schedule_kernel(Backend *backend, Schedule *schedule, const Kernel *
     switch (kernel->family) {
     case FAMILY_MAP: cpu_schedule_map(&scheduler); break;
     case FAMILY_REDUCE: cpu_schedule_reduce(&scheduler); break;
+    case FAMILY_PASSES: cpu_schedule_passes(&scheduler); break;
     case FAMILY_SCAN: cpu_schedule_scan(&scheduler); break;
     case FAMILY_CONTRACT: cpu_schedule_contract(&scheduler); break;
     case FAMILY_LOOP: cpu_schedule_loop(&scheduler); break;
@@ -84,6 +85,7 @@ Backend *cpu_backend(Arena *arena) {
     cpu->compiler = compiler_find(arena, cpu->target.isa->name);
     cpu->backend = (Backend){.toolchain = cpu->compiler.identity,
                              .synchronous = true,
+                             .judge = {cpu_objection, &cpu->target},
                              .schedule = schedule_kernel,
                              .compile = compile,
                              .load = load,

@@ -25,9 +25,13 @@ Scheduler scheduler_start(const Target *target, Schedule *schedule, const Kernel
 
 void cpu_schedule_map(Scheduler *s);
 void cpu_schedule_reduce(Scheduler *s);
+void cpu_schedule_passes(Scheduler *s);
 void cpu_schedule_scan(Scheduler *s);
 void cpu_schedule_contract(Scheduler *s);
 void cpu_schedule_loop(Scheduler *s);
+
+/* A Judge's objection, whose context is a Target. */
+const char *cpu_objection(const void *target, Plan *plan, const Kernel *kernel);
 
 /* False, with nothing emitted, if the contraction does not suit Winograd's algorithm. */
 bool cpu_schedule_winograd(Scheduler *s);

@@ -58,8 +58,7 @@ void cpu_schedule_reduce(Scheduler *s) {
     Node *x = reduce->args[0];
     const Axes kept = axes_range(0, reduce->shape.rank);
     const Axes reduced = axes_range(reduce->shape.rank, x->shape.rank);
-    const bool finds_position =
-        reduce->reducer == REDUCE_ARGMAX || reduce->reducer == REDUCE_ARGMIN;
+    const bool finds_position = reducer_finds_position(reduce->reducer);
     const Runs along =
         finds_position ? runs_in_order(s, x, reduced) : best_runs(s, x, false, reduced);
     const Runs across = best_runs(s, x, true, kept);

@@ -146,6 +146,7 @@ Backend *cuda_backend(Arena *arena, int ordinal) {
     cuda_check(driver->cuDevicePrimaryCtxRetain(&cuda->context, device), "open the device");
     cuda->base = (Backend){.toolchain = nvrtc_identity(cuda->nvrtc),
                            .loop_weight_bytes = cuda_loop_capacity(&cuda->gpu),
+                           .judge = {cuda_objection, &cuda->gpu},
                            .schedule = schedule_kernel,
                            .compile = compile,
                            .load = load,

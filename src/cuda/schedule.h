@@ -21,9 +21,13 @@ void cuda_schedule(const Gpu *gpu, Schedule *schedule, const Kernel *kernel);
 /* The bytes of weights that a loop kernel keeps on chip. */
 int64_t cuda_loop_capacity(const Gpu *gpu);
 
+/* A Judge's objection, whose context is a Gpu. */
+const char *cuda_objection(const void *context, Plan *plan, const Kernel *kernel);
+
 /* The rest is shared by the files that schedule each family. */
 
 void schedule_reduce(const Gpu *gpu, Schedule *schedule, const Kernel *kernel);
+void schedule_passes(const Gpu *gpu, Schedule *schedule, const Kernel *kernel);
 void schedule_scan(const Gpu *gpu, Schedule *schedule, const Kernel *kernel);
 void schedule_contract(const Gpu *gpu, Schedule *schedule, const Kernel *kernel);
 void schedule_loop(const Gpu *gpu, Schedule *schedule, const Kernel *kernel);

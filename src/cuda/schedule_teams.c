@@ -129,7 +129,7 @@ void schedule_reduce(const Gpu *gpu, Schedule *schedule, const Kernel *kernel) {
     const Axes kept = axes_range(0, reduce->shape.rank);
     const Axes reduced = axes_range(reduce->shape.rank, x->shape.rank);
     /* Positions count in row-major order, so a search for one keeps its axes as they are. */
-    const bool in_order = reduce->reducer == REDUCE_ARGMAX || reduce->reducer == REDUCE_ARGMIN;
+    const bool in_order = reducer_finds_position(reduce->reducer);
     const Axes length = in_order ? reduced : best_lane_axes(probe, x, false, reduced);
     const Axes columns = best_lane_axes(probe, x, false, kept);
 

@@ -24,6 +24,8 @@ struct Backend {
      * the device reports it later. */
     bool synchronous;
 
+    Judge judge;
+
     /* Appends the kernel's launches. */
     void (*schedule)(Backend *backend, Schedule *schedule, const Kernel *kernel);
 

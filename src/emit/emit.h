@@ -106,6 +106,23 @@ void emit_condition_hook(Emitter *emitter, int lanes);
  * Lanes run along `column`, but along `k` in load_weight if `weights_along_k`. */
 void emit_loop_hooks(Emitter *emitter, int lanes, int weight_lanes, bool weights_along_k);
 
+/* Which values a sweep leaves for later ones: up to `most` (1 or 2) for each element, and only
+ * those that would cost `least_cost` to make again, where a plain load costs 1. */
+typedef struct Holding {
+    int most, least_cost;
+} Holding;
+
+/* The hooks of a kernel of passes. Each pass is one or two sweeps over a row (kernels/sweeps.h),
+ * and the frame has the coordinates row and column, which name the row, then segment and position:
+ *
+ *     sweepN (args, row, column, segment, position, live, known, held, result)
+ *     finishN(args, row, column, live, writes, value0, value1, known)
+ *
+ * A finish is a reduce's store hook, which stores only if `writes`, and adds to the row's `Known`.
+ * The template gives every sweep over an element the same float held[HELD][lanes].
+ * EACH_SWEEP(DO) calls DO(N, kind, slots read, slots written) SWEEPS times. Returns HELD. */
+int emit_sweep_hooks(Emitter *emitter, const Frame *frame, Holding holding);
+
 /* Adds the launch. Its source is the constants and Args, `prelude`, the hooks, then `body`: names
  * of embedded files, whose #include "..." lines are expanded once each. */
 Launch *emitter_finish(Emitter *emitter, const char *variant, const char *prelude,

@@ -19,6 +19,10 @@ static Spelling spelling(DType dtype) {
     }
 }
 
+const char *scalar_type(DType dtype) {
+    return spelling(dtype).scalar;
+}
+
 static const char *memory_type(DType dtype) {
     return dtype == BOOL ? "boolean" : dtype_name(dtype);
 }
@@ -126,13 +130,6 @@ static void print_address(Emitter *emitter, const Access *access, IndexForm form
              memory_type(access->node->dtype), slot);
     print_index(emitter, access->index, -emitter->operands.items[slot].offset / size, form | WIDE);
     text_add(&emitter->hooks, ")");
-}
-
-static bool kernel_writes(const Kernel *kernel, int buffer) {
-    for (int i = 0; i < kernel->stores.count; i++)
-        if (kernel->stores.items[i].place.buffer == buffer)
-            return true;
-    return false;
 }
 
 /* The load of the other half of the same pairs, as a pool with stride 2 has. */
@@ -276,6 +273,9 @@ static void print_some_values(Text *text, const Trace *trace, const char *indent
         switch (value->kind) {
         case VALUE_ARGUMENT: text_add(text, "ARGUMENT(%s, value%d)", type, value->position); break;
         case VALUE_PARAM: text_add(text, "params[%d]", value->position); break;
+        case VALUE_KNOWN: REQUIRE(false); break; /* It has been given its array by now. */
+        case VALUE_IN_ARRAY: text_add(text, "ARGUMENT(%s, %s)", type, value->array); break;
+        case VALUE_IN_FIRST_LANE: text_add(text, "SPLAT(%s, %s[0])", type, value->array); break;
         case VALUE_LOADED: text_add(text, "LANE(x%d)", value->access->number); break;
         case VALUE_IN_BOUND: text_add(text, "IS_LIVE(%s)", live_lanes(trace, value->bound)); break;
         case VALUE_OP: print_op(text, trace->indexer.arena, value); break;
@@ -318,7 +318,7 @@ static void print_stage(Emitter *emitter, const Trace *trace, int stage) {
     for (int i = 0; i < trace->accesses.count; i++)
         if (accesses[i]->stage == stage)
             text_add(&emitter->hooks, "    PACK(%s, x%d);\n",
-                     spelling(accesses[i]->node->dtype).vector, i);
+                     spelling(accesses[i]->node->dtype).vector, accesses[i]->number);
     for (int i = 0; i < trace->accesses.count; i++)
         if (accesses[i]->stage == stage && !accesses[i]->stored)
             print_load(emitter, trace, accesses[i]);
@@ -333,26 +333,35 @@ static void print_signature(Text *text, const char *name, const Frame *frame, co
     text_add(text, ", lanes_t live%s) {\n    enum { HOOK_LANES = %d };\n", arrays, frame->lanes);
 }
 
-static void print_hook(Emitter *emitter, const char *name, const Frame *frame, const char *arrays,
-                       const Trace *trace) {
+void print_hook(Emitter *emitter, const char *name, const Frame *frame, const char *arrays,
+                const Trace *trace) {
     Text *text = &emitter->hooks;
     print_signature(text, name, frame, arrays);
     for (int stage = 0; stage <= trace->picks.count; stage++)
         print_stage(emitter, trace, stage);
     bool *needed = NEW_ARRAY(trace->indexer.arena, bool, trace->values.count);
     mark_needed(trace->result, needed);
+    for (int i = 0; i < trace->returns.count; i++)
+        mark_needed(trace->returns.items[i].value, needed);
     for (int i = 0; i < trace->accesses.count; i++)
         mark_needed(trace->accesses.items[i]->stored, needed);
     text_add(text, "    EACH_LANE() {\n");
     print_some_values(text, trace, "        ", needed);
     for (int i = 0; i < trace->accesses.count; i++)
         if (trace->accesses.items[i]->stored)
-            text_add(text, "        LANE(x%d) = t%d;\n", i,
+            text_add(text, "        LANE(x%d) = t%d;\n", trace->accesses.items[i]->number,
                      trace->accesses.items[i]->stored->number);
     if (trace->result)
         text_add(text, "        RETURN(%s, result, t%d);\n", spelling(trace->result->dtype).vector,
                  trace->result->number);
+    for (int i = 0; i < trace->returns.count; i++) {
+        const Return *kept = &trace->returns.items[i];
+        text_add(text, "        RETURN(%s, %s, t%d);\n", spelling(kept->value->dtype).vector,
+                 kept->array, kept->value->number);
+    }
     text_add(text, "    }\n");
+    if (trace->stores_if)
+        text_add(text, "    live = %s ? live : 0;\n", trace->stores_if);
     for (int i = 0; i < trace->accesses.count; i++)
         if (trace->accesses.items[i]->stored)
             print_store(emitter, trace, trace->accesses.items[i]);

@@ -32,13 +32,17 @@ static bool differs_by_lane(const Value *value) {
 static const Value *add_value(Trace *trace, Value value) {
     value.differs_by_lane = differs_by_lane(&value);
     value.number = trace->values.count;
-    const Value *copy = arena_copy(trace->indexer.arena, &value, sizeof value);
+    Value *copy = arena_copy(trace->indexer.arena, &value, sizeof value);
     PUSH(trace->indexer.arena, trace->values, copy);
     return copy;
 }
 
 static const Value *constant(Trace *trace, DType dtype, Scalar scalar) {
     return add_value(trace, (Value){.kind = VALUE_CONSTANT, .dtype = dtype, .constant = scalar});
+}
+
+static const Value *known_value(Trace *trace, DType dtype, int position) {
+    return add_value(trace, (Value){.kind = VALUE_KNOWN, .dtype = dtype, .position = position});
 }
 
 static const Value *operation(Trace *trace, Op op, DType dtype, const Value *const *args) {
@@ -245,15 +249,18 @@ static const Value *evaluate(Trace *trace, const Node *node, const Point *point,
             !memcmp(&known->point, point, (size_t)node->shape.rank * sizeof(Index *)))
             return known->value;
     }
+    for (int i = 0; trace->passes && i < trace->passes->known.count; i++)
+        if (trace->passes->known.items[i] == node)
+            return known_value(trace, node->dtype, i);
     const Place *place = plan_place(trace->plan, node);
     const Value *value = place ? load(trace, node, place, address(trace, node, place, point), bound)
                                : compute(trace, node, point, bound);
     return remember(trace, (Evaluated){node, bound, *point, value});
 }
 
-static Trace *start_trace(Arena *arena, const Plan *plan, const Shape *shape, const Frame *frame,
-                          Point *point) {
+static Trace *start_trace(Arena *arena, const Plan *plan, const Shape *shape, const Frame *frame) {
     Trace *trace = NEW(arena, Trace);
+    Point *point = &trace->point;
     trace->plan = plan;
     trace->indexer = (Indexer){.arena = arena, .lanes = frame->lanes, .aligned = !frame->unaligned};
     trace->lane_extent = axes_extent(frame->coordinate[frame->along].axes, shape);
@@ -270,9 +277,8 @@ static Trace *start_trace(Arena *arena, const Plan *plan, const Shape *shape, co
 }
 
 Trace *trace_load(Arena *arena, const Plan *plan, const Node *node, const Frame *frame) {
-    Point point;
-    Trace *trace = start_trace(arena, plan, &node->shape, frame, &point);
-    trace->result = evaluate(trace, node, &point, NULL);
+    Trace *trace = start_trace(arena, plan, &node->shape, frame);
+    trace->result = evaluate(trace, node, &trace->point, NULL);
     return trace;
 }
 
@@ -339,14 +345,15 @@ static Evaluated follow(Trace *trace, const Evaluated *members, int count, const
     return next;
 }
 
-Trace *trace_store(Arena *arena, const Plan *plan, const Kernel *kernel, const Frame *frame) {
+/* Adds the epilogue and stores for the root's element at `point`. Returns the epilogue's values. */
+static const Evaluated *add_epilogue(Trace *trace, const Kernel *kernel, Point point,
+                                     bool computes_root) {
     const Node *root = kernel->root;
     const int count = kernel->epilogue.count;
-    Evaluated *members = NEW_ARRAY(arena, Evaluated, count);
-    Trace *trace = start_trace(arena, plan, &root->shape, frame, &members[0].point);
-    members[0].node = root;
-    if (kernel->family == FAMILY_MAP)
-        members[0].value = compute(trace, root, &members[0].point, NULL);
+    Evaluated *members = NEW_ARRAY(trace->indexer.arena, Evaluated, count);
+    members[0] = (Evaluated){.node = root, .point = point};
+    if (computes_root)
+        members[0].value = compute(trace, root, &point, NULL);
     else if (!node_is_tuple(root))
         members[0].value = argument(trace, root->dtype, 0);
     for (int i = 1; i < count; i++)
@@ -361,6 +368,70 @@ Trace *trace_store(Arena *arena, const Plan *plan, const Kernel *kernel, const F
                             .place = &store->place,
                             .index = address(trace, store->node, &store->place, &member->point),
                             .stored = member->value});
+    }
+    return members;
+}
+
+/* Where the frame's element lies in what a pass goes over. */
+static Point point_in_pass(Trace *trace, const RowPass *pass) {
+    Shape ordered = {0};
+    for (int i = 0; i < pass->order.count; i++)
+        shape_append(&ordered, pass->digits.dim[pass->order.axis[i]]);
+    const Point in_order = reshaped(trace, &trace->point, &trace->passes->root->shape, &ordered);
+    Point digits = {0};
+    for (int i = 0; i < pass->order.count; i++)
+        digits.at[pass->order.axis[i]] = in_order.at[i];
+    return reshaped(trace, &digits, &pass->digits, &pass_domain(pass->kernel)->shape);
+}
+
+static void add_pass(Trace *trace, const RowPass *pass) {
+    const Point point = point_in_pass(trace, pass);
+    if (pass->kernel->root->kind == NODE_REDUCE)
+        trace->result = evaluate(trace, pass_domain(pass->kernel), &point, NULL);
+    else
+        add_epilogue(trace, pass->kernel, point, true);
+}
+
+/* For a kernel of passes, this is all that they do with one element. */
+Trace *trace_store(Arena *arena, const Plan *plan, const Kernel *kernel, const Frame *frame) {
+    Trace *trace = start_trace(arena, plan, &kernel->root->shape, frame);
+    if (kernel->family == FAMILY_PASSES)
+        trace->passes = kernel;
+    else
+        add_epilogue(trace, kernel, trace->point, kernel->family == FAMILY_MAP);
+    for (int i = 0; i < kernel->passes.count; i++)
+        add_pass(trace, &kernel->passes.items[i]);
+    return trace;
+}
+
+Trace *trace_sweep(Arena *arena, const Plan *plan, const Kernel *kernel, const RowPass *pass,
+                   const Frame *frame, const Trace *before, bool centred) {
+    Trace *trace = start_trace(arena, plan, &kernel->root->shape, frame);
+    trace->passes = kernel;
+    if (before && !before->picks.count) { /* Variables belong to stages, which picks end. */
+        trace->indexer = before->indexer;
+        trace->point = before->point;
+    }
+    add_pass(trace, pass);
+    if (!centred)
+        return trace;
+    const Value *args[] = {trace->result, known_value(trace, F32, CENTRE)};
+    trace->result = operation(trace, OP_SUB, F32, args);
+    if (pass->kernel->root->reducer == REDUCE_EXP_SUM)
+        trace->result = operation(trace, OP_EXP, F32, &trace->result);
+    return trace;
+}
+
+Trace *trace_finish(Arena *arena, const Plan *plan, const Kernel *kernel, const RowPass *pass,
+                    const Frame *frame) {
+    Trace *trace = start_trace(arena, plan, &kernel->root->shape, frame);
+    trace->passes = kernel;
+    const Evaluated *members = add_epilogue(trace, pass->kernel, point_in_pass(trace, pass), false);
+    for (int i = 0; i < kernel->known.count; i++) {
+        const Evaluated *member =
+            find_member(members, pass->kernel->epilogue.count, kernel->known.items[i]);
+        if (member)
+            PUSH(arena, trace->returns, (Return){.value = member->value, .known = i});
     }
     return trace;
 }

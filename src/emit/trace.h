@@ -35,7 +35,12 @@ typedef enum ValueKind {
     VALUE_LOADED,
     VALUE_IN_BOUND,
     VALUE_OP,
+    VALUE_KNOWN,         /* Entry `position` of the kernel's known nodes, or CENTRE. */
+    VALUE_IN_ARRAY,      /* Each lane's own element of `array`. */
+    VALUE_IN_FIRST_LANE, /* The first element of `array`. */
 } ValueKind;
+
+enum { CENTRE = -1 };
 
 typedef struct Value {
     int number;
@@ -45,6 +50,7 @@ typedef struct Value {
     Scalar constant;
     const Access *access;
     const Bound *bound;
+    const char *array;
     Op op;
     const struct Value *args[3];
     bool differs_by_lane;
@@ -56,21 +62,41 @@ typedef struct Pick {
     const Variable *variable;
 } Pick;
 
+/* A value that a hook leaves in one of the template's arrays. */
+typedef struct Return {
+    const char *array;
+    const Value *value;
+    int known; /* From trace_finish, in place of the array. */
+} Return;
+
 typedef struct Trace {
     const Plan *plan;
+    const Kernel *passes; /* If the hook belongs to a kernel of several. */
+    Point point;          /* The frame's. */
     Indexer indexer;
     int64_t lane_extent;
     bool loads_zeros;
     LIST(const Bound *) bounds;
     LIST(const Access *) accesses;
-    LIST(const Value *) values;
+    LIST(Value *) values;
     LIST(Pick) picks; /* By the stage that each ends. */
     LIST(struct Evaluated *) evaluated;
     const Value *result; /* Of a load hook. */
+    LIST(Return) returns;
+    const char *stores_if; /* A condition on all stores, if any. */
 } Trace;
 
 Trace *trace_load(Arena *arena, const Plan *plan, const Node *node, const Frame *frame);
 Trace *trace_store(Arena *arena, const Plan *plan, const Kernel *kernel, const Frame *frame);
+
+/* One element of a pass, less the centre if `centred`, as kernels/sweeps.h wants it. Indices are
+ * shared with the trace `before`, where there is one and it allows. */
+Trace *trace_sweep(Arena *arena, const Plan *plan, const Kernel *kernel, const RowPass *pass,
+                   const Frame *frame, const Trace *before, bool centred);
+
+/* The epilogue of a pass that reduces. */
+Trace *trace_finish(Arena *arena, const Plan *plan, const Kernel *kernel, const RowPass *pass,
+                    const Frame *frame);
 
 /* Adds another rank-0 node to a trace of one. */
 const Value *trace_scalar(Trace *trace, const Node *node);

@@ -224,7 +224,8 @@ Node *ir_loop(Graph *graph, Shape shape, const Cell *cell, Node *const *args) {
 
 Node *ir_result(Graph *graph, Node *tuple, int index) {
     REQUIRE(node_is_tuple(tuple) && index < node_results(tuple));
-    const bool position = tuple->kind == NODE_REDUCE && tuple->reducer != REDUCE_MOMENTS && index;
+    const bool position =
+        tuple->kind == NODE_REDUCE && reducer_finds_position(tuple->reducer) && index;
     const Node result = {.kind = NODE_RESULT,
                          .dtype = position ? I64 : tuple->dtype,
                          .shape = tuple->shape,

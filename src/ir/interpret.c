@@ -172,7 +172,9 @@ static bool beats(Reducer reducer, DType dtype, Scalar next, Scalar best) {
 static void reduce_row(const Node *node, const Scalar *row, int64_t length, Scalar results[2]) {
     results[0] = row[0];
     results[1] = (Scalar){0};
-    const Reducer fold = node->reducer == REDUCE_MOMENTS ? REDUCE_SUM : node->reducer;
+    const Reducer fold = node->reducer == REDUCE_MOMENTS   ? REDUCE_SUM
+                         : node->reducer == REDUCE_EXP_SUM ? REDUCE_MAX
+                                                           : node->reducer;
     for (int64_t i = 1; i < length; i++) {
         if (reducer_results(fold) == 1) {
             results[0] = combine(fold, node->dtype, results[0], row[i]);
@@ -185,6 +187,11 @@ static void reduce_row(const Node *node, const Scalar *row, int64_t length, Scal
         const double mean = results[0].real /= (double)length;
         for (int64_t i = 0; i < length; i++)
             results[1].real += (row[i].real - mean) * (row[i].real - mean) / (double)length;
+        results[1] = fit(results[1], node->dtype);
+    }
+    if (node->reducer == REDUCE_EXP_SUM) {
+        for (int64_t i = 0; i < length; i++)
+            results[1].real += exp(row[i].real - results[0].real);
         results[1] = fit(results[1], node->dtype);
     }
     results[0] = fit(results[0], node->dtype);

@@ -60,7 +60,7 @@ bool op_accepts(Op op, DType dtype) {
 }
 
 const char *reducer_name(Reducer reducer) {
-    static const char *const names[REDUCER_COUNT] = {"sum",     "product", "max",   "min",
-                                                     "moments", "argmax",  "argmin"};
+    static const char *const names[REDUCER_COUNT] = {"sum",     "product", "max",    "min",
+                                                     "moments", "exp_sum", "argmax", "argmin"};
     return names[reducer];
 }

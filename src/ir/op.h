@@ -69,6 +69,7 @@ typedef enum Reducer {
     REDUCE_MIN, /* On BOOL, all. */
     /* The rest have two results and cannot scan. */
     REDUCE_MOMENTS, /* The mean, and the variance with divisor n. */
+    REDUCE_EXP_SUM, /* The maximum m, and the sum of exp(x - m), which is NaN unless m is finite. */
     REDUCE_ARGMAX,  /* The value, and its first position in row-major order as I64. NaN wins. */
     REDUCE_ARGMIN,
     REDUCER_COUNT
@@ -78,6 +79,10 @@ const char *reducer_name(Reducer reducer);
 
 static inline int reducer_results(Reducer reducer) {
     return reducer >= REDUCE_MOMENTS ? 2 : 1;
+}
+
+static inline bool reducer_finds_position(Reducer reducer) {
+    return reducer == REDUCE_ARGMAX || reducer == REDUCE_ARGMIN;
 }
 
 #endif

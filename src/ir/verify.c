@@ -145,7 +145,8 @@ static void verify_node(const Graph *graph, const Node *node, Arena *arena) {
     case NODE_REDUCE:
         RULE(node->arg_count == 1 && node->args[0]->shape.rank == node->shape.rank + node->axes);
         RULE(node->dtype != BOOL || node->reducer == REDUCE_MAX || node->reducer == REDUCE_MIN);
-        RULE(node->reducer != REDUCE_MOMENTS || dtype_is_float(node->dtype));
+        RULE((node->reducer != REDUCE_MOMENTS && node->reducer != REDUCE_EXP_SUM) ||
+             dtype_is_float(node->dtype));
         verify_folded(node, node->args[0]);
         break;
     case NODE_SCAN:

@@ -146,8 +146,7 @@ Node *ir_broadcast(Graph *graph, Node *x, Shape shape) {
     return ir_spread(graph, x, shape, axes_range(shape.rank - x->shape.rank, shape.rank));
 }
 
-/* Whether the axes that `row` uses count through 0..extent-1 like the digits of a number. */
-static bool counts_in_digits(const Affine *row, const Shape *shape, int64_t extent) {
+bool counts_in_digits(const Affine *row, const Shape *shape, int64_t extent) {
     int64_t place = 1;
     for (int axis = 0; axis < shape->rank && place < extent; axis++) {
         if (magnitude(row->step[axis]) == place) {

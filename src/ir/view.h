@@ -25,6 +25,9 @@ Node *ir_spread(Graph *graph, Node *x, Shape shape, Axes placed);
 /* ir_spread with the last axes lined up, as in NumPy. */
 Node *ir_broadcast(Graph *graph, Node *x, Shape shape);
 
+/* Whether the axes that `row` uses count through 0..extent-1 like the digits of a number. */
+bool counts_in_digits(const Affine *row, const Shape *shape, int64_t extent);
+
 /* Whether `node` is a view or reshape that reads each element of its argument exactly once. */
 bool node_is_bijective(const Node *node);
 

@@ -149,10 +149,12 @@ static Value lower_logsumexp(const Call *call) {
     const Reduction r = usual_reduction(call);
     const DType dtype = dtype_is_float(r.x->dtype) ? r.x->dtype : F32;
     Node *x = ir_cast(g, r.x, compute_dtype(dtype));
-    Node *peak = reduced(&r, node_elements(x) ? REDUCE_MAX : REDUCE_SUM, x);
-    peak = where(g, equals(g, ir_unary(g, OP_ABS, peak), INFINITY), like(g, peak, 0), peak);
-    Node *sum = reduced(&r, REDUCE_SUM, ir_unary(g, OP_EXP, sub(g, x, spread_back(&r, peak))));
-    return tensor_value(finished(&r, add(g, ir_unary(g, OP_LOG, sum), peak), dtype));
+    if (node_elements(x) == 0)
+        return tensor_value(finished(&r, like(g, reduced(&r, REDUCE_SUM, x), -INFINITY), dtype));
+    Node *pair = reduced(&r, REDUCE_EXP_SUM, x), *peak = ir_result(g, pair, 0);
+    Node *total = add(g, ir_unary(g, OP_LOG, ir_result(g, pair, 1)), peak);
+    Node *infinite = equals(g, ir_unary(g, OP_ABS, peak), INFINITY);
+    return tensor_value(finished(&r, where(g, infinite, peak, total), dtype));
 }
 
 /* For operators whose result has the shape of their first argument. */
@@ -175,10 +177,10 @@ static Value lower_softmax(const Call *call) {
     demand_float(x);
     if (node_elements(x) == 0)
         return shaped_as_input(call, x, dtype);
-    Node *peak = reduced(&r, REDUCE_MAX, x);
+    Node *pair = reduced(&r, REDUCE_EXP_SUM, x);
+    Node *peak = ir_result(g, pair, 0), *sum = ir_result(g, pair, 1);
     Node *shifted = sub(g, x, spread_back(&r, peak));
     Node *weight = ir_unary(g, OP_EXP, shifted);
-    Node *sum = reduced(&r, REDUCE_SUM, weight);
     Node *y = call->row->variant == LOG_SOFTMAX
                   ? sub(g, shifted, spread_back(&r, ir_unary(g, OP_LOG, sum)))
                   : mul(g, weight, spread_back(&r, reciprocal(g, sum)));

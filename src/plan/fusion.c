@@ -20,6 +20,7 @@ enum {
 typedef struct Tally {
     int readers;
     double rereads; /* How often one reader fetches each element. */
+    double spread;  /* How many times a view repeats it, or a map of it. */
     bool wanted;    /* By the caller. */
     Node *last;     /* The last root that it depends on; itself, for a root. */
     int depth;      /* Of a root. */
@@ -65,6 +66,10 @@ static void count_reads(Tally *tally, const Node *reader) {
                       (double)node_elements(reader) / (double)node_elements(arg);
         else if (reader->kind == NODE_GATHER)
             rereads = (double)node_elements(reader) / (double)node_elements(arg);
+        if (reader->kind == NODE_VIEW && rereads > 1)
+            tally[arg->id].spread = rereads;
+        else if (own->spread && (reader->kind == NODE_MAP || node_is_bijective(reader)))
+            tally[arg->id].spread = own->spread;
         tally[arg->id].readers += rearranges(reader) ? own->readers + own->wanted : 1;
         if (rereads > tally[arg->id].rereads)
             tally[arg->id].rereads = rereads;
@@ -196,7 +201,8 @@ static void fuse_node(Fuser *fuser, Node *node) {
     const Tally *tally = &fuser->tally[node->id];
     add_up_arguments(fuser, node);
     fuser->fusion[node->id].awaited = tally->last;
-    if (is_heavy(node)) {
+    /* A short reduce that is spread back over its rows can become a pass, and be computed once. */
+    if (is_heavy(node) || (reduce_unrolls(node) && tally->spread == (double)reduced_length(node))) {
         fuser->tally[node->id].size = 1;
         make_root(fuser, node);
     } else if (!join_epilogue(fuser, node)) {

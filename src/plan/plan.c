@@ -5,6 +5,7 @@
 #include "base/text.h"
 #include "ir/view.h"
 #include "plan/fusion.h"
+#include "plan/passes.h"
 
 enum { CHEAP_COST = 4 }; /* In the units of OpInfo.cost. */
 
@@ -30,6 +31,13 @@ typedef struct Planner {
 int plan_add_buffer(Plan *plan, int64_t bytes) {
     PUSH(plan->arena, plan->buffers, (Buffer){bytes, TEMPORARY_ALIGNMENT});
     return plan->buffers.count - 1;
+}
+
+bool kernel_writes(const Kernel *kernel, int buffer) {
+    for (int i = 0; i < kernel->stores.count; i++)
+        if (kernel->stores.items[i].place.buffer == buffer)
+            return true;
+    return false;
 }
 
 /* A node that only copies x, which ir_view would have simplified away. */
@@ -374,20 +382,20 @@ static void copy_if_leaf(Graph *graph, Node **wanted) {
         *wanted = copy_of(graph, *wanted);
 }
 
-/* A map's root has a note already, which says why it is a root. */
-static void note_temporaries(Plan *plan) {
-    for (int i = 0; i < plan->kernels.count; i++) {
-        const Kernel *kernel = plan->kernels.items[i];
-        for (int store = 0; kernel->family != FAMILY_MAP && store < kernel->stores.count; store++)
-            if (kernel->stores.items[store].reason)
-                graph_note(plan->graph,
-                           formatted(plan->arena, "declined: %s goes through memory: %s",
-                                     describe_root(plan->arena, kernel->root),
-                                     kernel->stores.items[store].reason));
-    }
+/* A map has a note already, which says why it has a root. */
+static void note_temporaries(Plan *plan, const Kernel *kernel) {
+    for (int i = 0; i < kernel->passes.count; i++)
+        note_temporaries(plan, kernel->passes.items[i].kernel);
+    if (kernel->passes.count || (kernel->family == FAMILY_MAP && kernel->root->kind != NODE_REDUCE))
+        return;
+    for (int i = 0; i < kernel->stores.count; i++)
+        if (kernel->stores.items[i].reason)
+            graph_note(plan->graph, formatted(plan->arena, "declined: %s goes through memory: %s",
+                                              describe_root(plan->arena, kernel->root),
+                                              kernel->stores.items[i].reason));
 }
 
-Plan *plan_graph(Graph *graph) {
+Plan *plan_graph(Graph *graph, Judge judge) {
     for (int i = 0; i < graph->outputs.count; i++)
         copy_if_leaf(graph, &graph->outputs.items[i].node);
     for (int i = 0; i < graph->updates.count; i++)
@@ -423,6 +431,8 @@ Plan *plan_graph(Graph *graph) {
     for (int i = 0; i < graph->updates.count; i++)
         order_groups_for(&planner, graph->updates.items[i].node);
     list_kernels(&planner);
-    note_temporaries(plan);
+    merge_passes(plan, judge);
+    for (int i = 0; i < plan->kernels.count; i++)
+        note_temporaries(plan, plan->kernels.items[i]);
     return plan;
 }

@@ -34,7 +34,18 @@ typedef enum Family {
     FAMILY_SCAN,
     FAMILY_CONTRACT,
     FAMILY_LOOP,
+    FAMILY_PASSES,
 } Family;
+
+enum { MOST_PASSES = 6 };
+
+/* A reduce or map kernel as one of several passes over the same rows. What it goes over, reshaped
+ * to `digits` and permuted by `order`, is those rows one after another. */
+typedef struct RowPass {
+    struct Kernel *kernel;
+    Shape digits;
+    Axes order;
+} RowPass;
 
 typedef struct Kernel {
     Family family;
@@ -45,7 +56,17 @@ typedef struct Kernel {
     Node *condition;       /* If set, the kernel does nothing unless this BOOL scalar is true. */
     LIST(Node *) epilogue; /* The root first, in order of id. */
     LIST(Store) stores;
+    /* A kernel of passes has no epilogue. Its work is the first reduce, its root is what that
+     * reduces, and its stores are those of all the passes. Only the last pass may be a map. */
+    LIST(RowPass) passes;
+    LIST(Node *) known; /* What later passes get from earlier ones: one element for each row. */
 } Kernel;
+
+static inline const Node *pass_domain(const Kernel *kernel) {
+    return kernel->root->kind == NODE_REDUCE ? kernel->root->args[0] : kernel->root;
+}
+
+bool kernel_writes(const Kernel *kernel, int buffer);
 
 typedef struct Plan {
     Graph *graph;
@@ -56,7 +77,13 @@ typedef struct Plan {
     int planned_nodes;
 } Plan;
 
-Plan *plan_graph(Graph *graph);
+/* A back end's say on a kernel of several passes: why it would rather run them apart, or NULL. */
+typedef struct Judge {
+    const char *(*objection)(const void *context, Plan *plan, const Kernel *kernel);
+    const void *context;
+} Judge;
+
+Plan *plan_graph(Graph *graph, Judge judge);
 
 /* Where kernels read `node` from, or NULL if they compute it. */
 static inline const Place *plan_place(const Plan *plan, const Node *node) {

@@ -51,7 +51,7 @@ static void load_steps(Arena *arena, Executable *executable, const Schedule *sch
 }
 
 Executable *executable_create(Arena *arena, Graph *graph, Backend *backend) {
-    Plan *plan = plan_graph(graph);
+    Plan *plan = plan_graph(graph, backend->judge);
     KernelSummary *summaries = summarise_kernels(arena, plan);
     Schedule schedule = {.plan = plan};
     for (int kernel = 0; kernel < plan->kernels.count; kernel++) {

@@ -56,20 +56,27 @@ static int64_t count_flops(const Kernel *kernel) {
     return kernel->family == FAMILY_CONTRACT ? 2 * node_elements(root->args[CONTRACT_A]) : 0;
 }
 
-static KernelSummary summarise(Arena *arena, Census *census, const Kernel *kernel) {
-    static const char *const families[] = {"map", "reduce", "scan", "contract", "loop"};
+static void count_kernel(Census *census, Text *fused, const Kernel *kernel) {
     const Node *work = kernel->work;
-    Text fused = {.arena = arena};
-    census->bytes = 0;
     if (kernel->family != FAMILY_MAP) {
         for (int i = 0; i < (work->kind == NODE_CONTRACT ? 2 : work->arg_count); i++)
             count_node(census, work->args[i], INT64_MAX, false);
-        list_ops(census, &fused, "prologue");
+        list_ops(census, fused, "prologue");
         census->counted_by[kernel->root->id] = census->kernel;
     }
     for (int i = kernel->family != FAMILY_MAP; i < kernel->epilogue.count; i++)
         count_node(census, kernel->epilogue.items[i], INT64_MAX, true);
-    list_ops(census, &fused, kernel->family == FAMILY_MAP ? "body" : "epilogue");
+    list_ops(census, fused, kernel->family == FAMILY_MAP ? "body" : "epilogue");
+}
+
+static KernelSummary summarise(Arena *arena, Census *census, const Kernel *kernel) {
+    static const char *const families[] = {"map", "reduce", "scan", "contract", "loop", "reduce"};
+    Text fused = {.arena = arena};
+    census->bytes = 0;
+    if (kernel->family != FAMILY_PASSES)
+        count_kernel(census, &fused, kernel);
+    for (int i = 0; i < kernel->passes.count; i++)
+        count_kernel(census, &fused, kernel->passes.items[i].kernel);
     for (int i = 0; i < kernel->stores.count; i++) {
         const Node *stored = kernel->stores.items[i].node;
         if (!plan_is_alarm(census->plan, kernel->stores.items[i].place.buffer))

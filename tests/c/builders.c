@@ -89,6 +89,26 @@ Node *build_reduce(Graph *graph, Reducer reducer, Node *x, Axes axes) {
     return ir_reduce(graph, reducer, ir_permute(graph, x, order), axes.count);
 }
 
+Node *build_spread_back(Graph *graph, Node *reduced, Shape shape, Axes axes) {
+    return ir_spread(graph, reduced, shape, axes_without(axes_range(0, shape.rank), axes));
+}
+
+Node *build_softmax(Graph *graph, Node *x, Axes axes) {
+    Node *pair = build_reduce(graph, REDUCE_EXP_SUM, x, axes), *sum = ir_result(graph, pair, 1);
+    Node *peak = build_spread_back(graph, ir_result(graph, pair, 0), x->shape, axes);
+    Node *share = ir_binary(graph, OP_DIV, ir_full(graph, x->dtype, sum->shape, 1), sum);
+    return ir_binary(graph, OP_MUL, ir_unary(graph, OP_EXP, ir_binary(graph, OP_SUB, x, peak)),
+                     build_spread_back(graph, share, x->shape, axes));
+}
+
+Node *build_standardised(Graph *graph, Node *x, Axes axes) {
+    Node *pair = build_reduce(graph, REDUCE_MOMENTS, x, axes);
+    Node *mean = build_spread_back(graph, ir_result(graph, pair, 0), x->shape, axes);
+    Node *variance = build_with_number(graph, OP_ADD, ir_result(graph, pair, 1), 1e-5);
+    return ir_binary(graph, OP_MUL, ir_binary(graph, OP_SUB, x, mean),
+                     build_spread_back(graph, ir_unary(graph, OP_RSQRT, variance), x->shape, axes));
+}
+
 Node *build_scan(Graph *graph, Reducer reducer, Node *x, int axis, bool reverse) {
     const int64_t length = x->shape.dim[axis], start = reverse ? length - 1 : 0;
     Node *ordered = ir_slice(graph, x, axis, start, length, reverse ? -1 : 1);

@@ -33,6 +33,14 @@ Node *build_pool(Graph *graph, Reducer reducer, Node *image, int64_t height, int
 /* Reduces any axes, which leave the shape. */
 Node *build_reduce(Graph *graph, Reducer reducer, Node *x, Axes axes);
 
+/* The result of reducing `axes` of `shape`, repeated along them. */
+Node *build_spread_back(Graph *graph, Node *reduced, Shape shape, Axes axes);
+
+Node *build_softmax(Graph *graph, Node *x, Axes axes);
+
+/* x less its mean, over its standard deviation. */
+Node *build_standardised(Graph *graph, Node *x, Axes axes);
+
 Node *build_scan(Graph *graph, Reducer reducer, Node *x, int axis, bool reverse);
 
 /* Position `at` along an axis, which leaves the shape; and the opposite. */

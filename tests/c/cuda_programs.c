@@ -52,7 +52,15 @@ const CudaProgram cuda_programs[] = {
      "tokens)\n"},
     {"column_maxima", ON_BOTH("reduce across columns"),
      "input x: f32[16384, 4096]\nfound = max(x, 0)\noutput found.0\noutput found.1\n"},
-    {"softmax", ON_BOTH("reduce along rows"), "input x: f32[4096, 4096]\noutput _softmax(x, 1)\n"},
+    {"softmax", ON_BOTH("passes along rows, in registers"),
+     "input x: f32[4096, 8192]\noutput _softmax(x, 1)\n"},
+    {"long_softmax", "reduce along rows", "passes along rows, in shared memory of a cluster",
+     "input x: f32[1024, 393216]\noutput _log_softmax(x, 1)\n"},
+    {"channel_softmax", ON_BOTH("passes across columns, in registers"),
+     "input x: f32[64, 200, 64, 64]\noutput _softmax(x, 1)\n"},
+    {"layer_norm", ON_BOTH("passes along rows, in shared memory"),
+     "input x: f32[8192, 12345]\ninput w: f32[12345]\ninput b: f32[12345]\n"
+     "norm = native_layer_norm(x, [12345], w, b, 1e-5)\noutput norm.0\n"},
     {"long_scan", ON_BOTH("scan along rows, looking back"),
      "input x: f32[268435456]\noutput cumsum(x, 0)\n"},
     {"strided_scan", ON_BOTH("scan across columns"),
@@ -89,7 +97,7 @@ Schedule schedule_program(Arena *arena, const CudaProgram *program, bool hopper)
 
     const Gpu gpu = hopper ? (Gpu){132, 227 * 1024, true, ""} : (Gpu){108, 163 * 1024, false, ""};
     rewrite_graph(graph, cuda_loop_capacity(&gpu));
-    Schedule schedule = {.plan = plan_graph(graph)};
+    Schedule schedule = {.plan = plan_graph(graph, (Judge){cuda_objection, &gpu})};
     for (int i = 0; i < schedule.plan->kernels.count; i++)
         cuda_schedule(&gpu, &schedule, schedule.plan->kernels.items[i]);
     return schedule;

@@ -9,13 +9,14 @@
 static Arena seen_arena;
 static Text seen = {.arena = &seen_arena};
 
-static void check(Case *c, const Device *device) {
+static const Executable *check(Case *c, const Device *device) {
     const Executable *executable = check_on_device(c, device, NULL);
     for (int i = 0; i < executable->step_count; i++) {
         const char *variant = formatted(c->arena, "[%s]", executable->steps[i].launch.variant);
         if (!strstr(text_string(&seen), variant))
             text_add(&seen, "%s", variant);
     }
+    return executable;
 }
 
 void expect_variants(const char *const *names) {
@@ -216,6 +217,121 @@ void check_reductions(const Device *device) {
         check_reduction(device, i ? REDUCE_SUM : REDUCE_MOMENTS, F64, reductions[i]);
     }
     check_hard_reductions(device);
+}
+
+static void check_as_passes(Case *c, const Device *device) {
+    const Executable *executable = check(c, device);
+    EXPECT(executable->step_count == 1 && uses_variant(executable, "passes"));
+}
+
+/* Rows 0 to 4 of an input with one reduced axis get -inf everywhere, -inf nearly everywhere, NaN,
+ * +inf, and values whose exponentials overflow. */
+static void plant_hard_rows(Case *c, const Node *x, int axis) {
+    const int64_t length = x->shape.dim[axis], step = row_major(&x->shape).step[axis];
+    int64_t start[5];
+    for (int row = 0; row < COUNT_OF(start); row++)
+        start[row] = row / step * step * length + row % step;
+    for (int64_t i = 0; i < length; i++) {
+        set_element(c, x, start[0] + i * step, -INFINITY);
+        set_element(c, x, start[1] + i * step, i == length - 1 ? -300 : -INFINITY);
+        set_element(c, x, start[4] + i * step, (double)(1000 + i % 7));
+    }
+    set_element(c, x, start[2] + (length - 1) * step, NAN);
+    set_element(c, x, start[3] + length / 2 * step, INFINITY);
+}
+
+static void check_row_shapes(const Device *device) {
+    const Reduction rows[] = {
+        {SHAPE(70, 3), AXES(1)},    {SHAPE(37, 64), AXES(1)},     {SHAPE(9, 301), AXES(1)},
+        {SHAPE(6, 9004), AXES(1)},  {SHAPE(2, 5, 1100), AXES(1)}, {SHAPE(3, 67, 37), AXES(1)},
+        {SHAPE(300, 136), AXES(0)},
+    };
+    for (int i = 0; i < COUNT_OF(rows); i++) {
+        for (int softmax = 0; softmax < 2; softmax++) {
+            Case *c = case_start("%s of rows %d", softmax ? "softmax" : "standard scores", i);
+            Node *x = random_input(c, F32, rows[i].shape);
+            plant_hard_rows(c, x, rows[i].axes.axis[0]);
+            c->tolerance = softmax ? 1e-5 : 0;
+            add_output(c,
+                       (softmax ? build_softmax : build_standardised)(c->graph, x, rows[i].axes));
+            check_as_passes(c, device);
+        }
+    }
+    for (int axis = 0; axis < 2; axis++) {
+        Case *c = case_start("large values over their variance along %d", axis);
+        const Shape shape = axis ? SHAPE(8, 5000) : SHAPE(700, 48);
+        Node *x = random_input(c, F32, shape);
+        fill_uniform(c, x, 9999, 10001);
+        Node *moments = build_reduce(c->graph, REDUCE_MOMENTS, x, AXES(axis));
+        add_results(c, moments);
+        add_output(c, ir_binary(c->graph, OP_DIV, x,
+                                build_spread_back(c->graph, ir_result(c->graph, moments, 1), shape,
+                                                  AXES(axis))));
+        check_as_passes(c, device);
+
+        c = case_start("exp_sum in one pass along %d", axis);
+        x = random_input(c, F32, axis ? SHAPE(5, 70001) : SHAPE(9001, 35));
+        plant_hard_rows(c, x, axis);
+        add_results(c, build_reduce(c->graph, REDUCE_EXP_SUM, x, AXES(axis)));
+        check(c, device);
+    }
+}
+
+static void check_chains(const Device *device) {
+    Case *c = case_start("group norm in half precision, with weights");
+    Graph *g = c->graph;
+    const Shape image = SHAPE(3, 6, 5, 21);
+    Node *x = ir_cast(g, random_input(c, F16, image), F32);
+    x = ir_reshape(g, build_standardised(g, ir_reshape(g, x, SHAPE(3, 2, 3, 5, 21)), AXES(2, 3, 4)),
+                   image);
+    add_output(c, ir_cast(g, build_along(g, OP_MUL, x, random_input(c, F32, SHAPE(6)), 1), F16));
+    check_as_passes(c, device);
+
+    c = case_start("norm of each channel, stored channels-last and flipped");
+    g = c->graph;
+    x = flipped(c, build_standardised(g, random_input(c, F32, image), AXES(0, 2, 3)), 3);
+    add_strided_output(c, x, permuted_layout(image, AXES(0, 2, 3, 1)));
+    check_as_passes(c, device);
+
+    for (int axis = 0; axis < 2; axis++) {
+        c = case_start("norm of a sum, its softmax, and a weighted sum of that, along %d", axis);
+        g = c->graph;
+        const Shape shape = SHAPE(70, 90);
+        Node *weight = random_input(c, F32, shape);
+        x = ir_binary(g, OP_ADD, random_input(c, F32, shape), weight);
+        x = build_softmax(g, build_standardised(g, x, AXES(axis)), AXES(axis));
+        add_output(c, build_reduce(g, REDUCE_SUM, ir_binary(g, OP_MUL, x, weight), AXES(axis)));
+        check_as_passes(c, device);
+
+        c = case_start("scaled to the range of a row, unless that is small, along %d", axis);
+        g = c->graph;
+        x = random_input(c, F32, shape);
+        Node *least = build_reduce(g, REDUCE_MIN, x, AXES(axis));
+        Node *range = ir_binary(g, OP_SUB, build_reduce(g, REDUCE_MAX, x, AXES(axis)), least);
+        Node *narrow = build_with_number(g, OP_LT, ir_unary(g, OP_LOG, range), 0.67);
+        Node *scaled = ir_binary(g, OP_DIV, x, build_spread_back(g, range, shape, AXES(axis)));
+        add_output(
+            c, ir_ternary(g, OP_WHERE, build_spread_back(g, narrow, shape, AXES(axis)), x, scaled));
+        check_as_passes(c, device);
+    }
+
+    c = case_start("normalised over a few channels");
+    g = c->graph;
+    x = random_input(c, F32, image);
+    Node *energy = build_reduce(g, REDUCE_SUM, ir_binary(g, OP_MUL, x, x), AXES(1));
+    add_output(c, ir_binary(g, OP_MUL, x,
+                            build_spread_back(g, ir_unary(g, OP_RSQRT, energy), image, AXES(1))));
+    check_as_passes(c, device);
+}
+
+void check_passes(const Device *device) {
+    check_row_shapes(device);
+    check_chains(device);
+
+    Case *c = case_start("softmax of one very long row");
+    add_output(c, build_softmax(c->graph, random_input(c, F32, SHAPE(1, 1100000)), AXES(1)));
+    EXPECT(!uses_variant(check(c, device), "passes") &&
+           has_note(c, "stay apart: the rows are too"));
 }
 
 static void check_scan(const Device *device, Reducer reducer, DType dtype, Shape shape, int axis,

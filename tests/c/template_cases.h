@@ -9,6 +9,7 @@ void check_operations(const Device *device);
 void check_maps(const Device *device);
 void check_gathers(const Device *device);
 void check_reductions(const Device *device);
+void check_passes(const Device *device);
 void check_scans(const Device *device);
 void check_products(const Device *device);
 void check_convolutions(const Device *device);

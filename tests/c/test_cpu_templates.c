@@ -30,6 +30,11 @@ static void test_reductions(void) {
                     "reduce, down columns, split");
 }
 
+static void test_passes(void) {
+    check_passes(&cpu);
+    EXPECT_VARIANTS("passes, along rows", "passes, down columns");
+}
+
 static void test_scans(void) {
     check_scans(&cpu);
     EXPECT_VARIANTS("scan, along rows", "scan, along rows, split", "scan, down columns");
@@ -60,7 +65,7 @@ static void test_large_outputs(void) {
 int main(int argc, char **argv) {
     omp_set_num_threads(3); /* So that work seldom divides evenly, on any machine. */
     return RUN_TESTS(argc, argv, TEST(test_operations), TEST(test_maps), TEST(test_gathers),
-                     TEST(test_alarms), TEST(test_reductions), TEST(test_scans),
+                     TEST(test_alarms), TEST(test_reductions), TEST(test_passes), TEST(test_scans),
                      TEST(test_products), TEST(test_convolutions), TEST(test_loops),
                      TEST(test_large_outputs));
 }

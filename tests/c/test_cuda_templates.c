@@ -28,6 +28,13 @@ static void test_reductions(void) {
                     "reduce, gathering partial results");
 }
 
+static void test_passes(void) {
+    check_passes(use_gpu(A100, ""));
+    EXPECT_VARIANTS("passes along rows, in registers", "passes along rows, in shared memory",
+                    "passes across columns, in registers",
+                    "passes across columns, in shared memory");
+}
+
 static void test_scans(void) {
     check_scans(use_gpu(A100, ""));
     EXPECT_VARIANTS("scan along rows", "scan along rows, looking back", "scan across columns");
@@ -57,7 +64,7 @@ static void test_loops_on_hopper(void) {
 
 int main(int argc, char **argv) {
     return RUN_TESTS(argc, argv, TEST(test_operations), TEST(test_maps), TEST(test_gathers),
-                     TEST(test_alarms), TEST(test_reductions), TEST(test_scans),
+                     TEST(test_alarms), TEST(test_reductions), TEST(test_passes), TEST(test_scans),
                      TEST(test_products), TEST(test_convolutions), TEST(test_loops_on_ampere),
                      TEST(test_loops_on_hopper));
 }

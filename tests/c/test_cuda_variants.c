@@ -281,6 +281,28 @@ static Node *team_input(Case *c, const TeamCase *p) {
     return x;
 }
 
+static void test_pass_shapes(void) {
+    const char *const rows = "passes along rows, in shared memory of a cluster";
+    const TeamCase cases[] = {
+        {"", rows, REDUCE_EXP_SUM, F32, SHAPE(4, 40000), 1, true},
+        {"pass_threads=32,pass_slice=65536", rows, REDUCE_MOMENTS, F32, SHAPE(5, 30001), 1, true},
+        {"", "along rows, in registers of a cluster", REDUCE_MOMENTS, F32, SHAPE(1, 9000), 1},
+        {"pass_slice=16384", "across columns, in registers of a cluster", REDUCE_EXP_SUM, F32,
+         SHAPE(901, 44), 0, true},
+        {"pass_threads=64", "across columns, in shared memory of a cluster", REDUCE_MOMENTS, F32,
+         SHAPE(2, 600, 35), 1},
+        {"pass_depth=1", "along rows, in registers", REDUCE_EXP_SUM, F32, SHAPE(7, 500), 1},
+    };
+    for (int i = 0; i < COUNT_OF(cases); i++) {
+        const TeamCase *p = &cases[i];
+        const Device *gpu = use_gpu(HOPPER, p->tuning);
+        Case *c = case_start("passes %d", i);
+        add_output(c, (p->reducer == REDUCE_MOMENTS ? build_standardised : build_softmax)(
+                          c->graph, team_input(c, p), AXES(p->axis)));
+        check_on_device(c, gpu, p->variant);
+    }
+}
+
 static void test_scan_shapes(void) {
     const char *const rows = "scan along rows, looking back";
     const char *const columns = "scan across columns, looking back";
@@ -355,6 +377,6 @@ int main(int argc, char **argv) {
                      TEST(test_split_products), TEST(test_wgmma_products),
                      TEST(test_identity_is_exact), TEST(test_long_sums_do_not_drift),
                      TEST(test_tf32_convolutions), TEST(test_patches), TEST(test_stencils),
-                     TEST(test_transposing_maps), TEST(test_scan_shapes),
+                     TEST(test_transposing_maps), TEST(test_pass_shapes), TEST(test_scan_shapes),
                      TEST(test_reduction_shapes), TEST(test_loop_spreads));
 }

@@ -362,6 +362,43 @@ static Case *random_case(int seed, bool with_loop) {
     return c;
 }
 
+static Node *any_rearrangement(Generator *g, Node *x) {
+    return one_in(g, 2) ? any_reshape(g, x) : any_bijection(g, x);
+}
+
+/* Reduces whose results go back over a tensor, in place or so rearranged that rows mix. */
+static Case *random_passes(int seed) {
+    static const Reducer reducers[] = {REDUCE_SUM, REDUCE_MAX, REDUCE_MIN, REDUCE_EXP_SUM};
+    Case *c = case_start("passes from seed %d", seed);
+    Generator *g = &(Generator){.c = c, .graph = c->graph, .most_elements = 20000};
+    Node *x = any_reshape(g, new_input(g, F32, any_shape(g, g->most_elements)));
+    Axes axes = {0};
+    for (int left = 1 + below(g, 3); left > 0; left--) {
+        if (!axes.count) {
+            axes = any_order(g, x->shape.rank);
+            axes.count = 1 + below(g, one_in(g, 2) ? 1 : x->shape.rank);
+        }
+        Node *reduced = build_reduce(g->graph, reducers[below(g, COUNT_OF(reducers))], x, axes);
+        reduced = node_is_tuple(reduced) ? ir_result(g->graph, reduced, 0) : reduced;
+        if (one_in(g, 3))
+            reduced = ir_binary(g->graph, OP_ADD, reduced, new_input(g, F32, reduced->shape));
+        reduced = kept_small(g, reduced);
+        if (one_in(g, 4))
+            add_output(c, reduced);
+        if (reduced->shape.rank && one_in(g, 8))
+            reduced = ir_reshape(g->graph, any_bijection(g, reduced), reduced->shape);
+        Node *spread = build_spread_back(g->graph, reduced, x->shape, axes);
+        if (one_in(g, 5))
+            spread = ir_reshape(g->graph, any_bijection(g, spread), x->shape);
+        x = ir_binary(g->graph, one_in(g, 2) ? OP_SUB : OP_MAX, x, spread);
+        for (; one_in(g, 3); axes.count = 0)
+            x = any_rearrangement(g, x);
+    }
+    add_strided_output(c, x, any_layout(g, F32, x->shape));
+    c->tolerance = 1e-12;
+    return c;
+}
+
 static int setting(const char *name, int usual) {
     const char *text = getenv(name);
     return text ? (int)strtol(text, NULL, 10) : usual;
@@ -395,6 +432,22 @@ static void test_on_cuda(void) {
     check_seeds(use_gpu(HOPPER, ""), 0, 6);
 }
 
+static void check_pass_seeds(const Device *device, int usual_first, int usual_count) {
+    const int first = setting("FIRST_SEED", usual_first), count = setting("SEEDS", usual_count);
+    int merged = 0;
+    for (int seed = first; seed < first + count; seed++)
+        merged += uses_variant(check_on_device(random_passes(seed), device, NULL), "passes");
+    EXPECT(merged >= count / 3);
+}
+
+static void test_passes_on_the_cpu(void) {
+    check_pass_seeds(&(Device){.backend = cpu_backend}, 6, 16);
+}
+
+static void test_passes_on_cuda(void) {
+    check_pass_seeds(use_gpu(HOPPER, ""), 0, 6);
+}
+
 static void test_product_that_is_also_an_output(void) {
     Case *c = case_start("dot and product");
     Node *a = random_input(c, F32, SHAPE(40)), *b = random_input(c, F32, SHAPE(40));
@@ -405,5 +458,6 @@ static void test_product_that_is_also_an_output(void) {
 
 int main(int argc, char **argv) {
     return RUN_TESTS(argc, argv, TEST(test_rewrites_keep_the_answer), TEST(test_on_the_cpu),
-                     TEST(test_on_cuda), TEST(test_product_that_is_also_an_output));
+                     TEST(test_on_cuda), TEST(test_passes_on_the_cpu), TEST(test_passes_on_cuda),
+                     TEST(test_product_that_is_also_an_output));
 }

@@ -20,6 +20,8 @@ PATCHES = " ".join(
 )
 CONVOLVE = "convolve_band=1 convolve_band=2 convolve_band=4 convolve_band=6 convolve_stages=3 convolve_consumers=2 ahead=1 ahead=4 ahead=100 convolve_consumers=2,ahead=100"
 REDUCE = "team_depth=2 team_depth=8 reduce_blocks=8 reduce_blocks=128"
+IN_REGISTERS = "pass_depth=2 pass_depth=8 pass_threads=128 pass_threads=512 pass_resident=2"
+IN_SHARED = "pass_slice=16384 pass_slice=32768 pass_slice=110000 pass_slice=220000 pass_threads=512"
 TILES = " ".join(f"mma_tile={tile}" for tile in range(1, 6))
 CLUSTERS = " ".join(
     f"loop_cluster={cluster},loop_owned={owned},loop_threads={threads}"
@@ -168,6 +170,22 @@ SHAPES = {
         choices="team_depth=8 reduce_blocks=3 reduce_blocks=2,team_depth=8 reduce_blocks=2,team_depth=16",
     ),
     "argmax, rows": program(lambda x: x.argmax(1), (16384, 16384)),
+    "softmax, short rows": program(lambda x: x.softmax(1), (1 << 21, 128), choices=IN_REGISTERS),
+    "softmax, odd rows": program(lambda x: x.softmax(1), (1 << 18, 1001), choices=IN_REGISTERS),
+    "softmax 8192": program(lambda x: x.softmax(1), (1 << 15, 8192), choices=IN_REGISTERS),
+    "softmax 32768": program(lambda x: x.softmax(1), (8192, 32768), choices=IN_SHARED),
+    "softmax 393216": program(lambda x: x.softmax(1), (1024, 393216), choices=PORTABLE),
+    "softmax, few rows": program(lambda x: x.softmax(1), (4, 1 << 26), choices=REDUCE),
+    "softmax, 16 channels": program(
+        lambda x: x.softmax(1), (128, 16, 32, 64, 64), choices=IN_REGISTERS
+    ),
+    "log-softmax, columns": program(lambda x: x.log_softmax(0), (4096, 65536), choices=IN_SHARED),
+    "logsumexp": program(lambda x: x.logsumexp(1), (16384, 16384), choices=REDUCE),
+    "layer norm": layers(lambda: nn.LayerNorm(4096), (1 << 16, 4096), choices=IN_REGISTERS),
+    "group norm": layers(lambda: nn.GroupNorm(8, 64), (256, 64, 126, 126), choices=IN_SHARED),
+    "instance norm": layers(lambda: nn.InstanceNorm2d(64), (16, 64, 512, 512), choices=IN_SHARED),
+    "L2 norm, channels": program(F.normalize, (16, 64, 512, 512), choices=IN_REGISTERS),
+    "L1 norm, odd rows": program(lambda x: F.normalize(x, 1), (4096, 65535), choices=IN_SHARED),
     "pointwise": program(lambda x: x * 2, (1 << 28,), choices="map_items=2 map_items=4"),
     "many small kernels": program(alternating, (64, 64)),
 }

@@ -66,9 +66,12 @@ static void add_cpu_work(Case *c) {
         Node *b = input_of(c, SHAPE(300, 300), AXES(axis, !axis));
         add_output(c, build_matmul(graph, input_of(c, SHAPE(3, 300), AXES(0, 1)), b, false));
         add_output(c, build_matmul(graph, x, b, false));
+        add_output(c, build_softmax(graph, input_of(c, x->shape, AXES(0, 1)), AXES(axis)));
         add_output(c, build_scan(graph, REDUCE_SUM, x, axis, true));
-        add_output(c,
-                   ir_result(graph, build_reduce(graph, REDUCE_MOMENTS + axis, x, AXES(axis)), 0));
+        add_output(
+            c, ir_result(graph,
+                         build_reduce(graph, axis ? REDUCE_ARGMAX : REDUCE_MOMENTS, x, AXES(axis)),
+                         0));
     }
     add_output(c, ir_result(graph, build_loop(c, CELL_LSTM, SHAPE(4, 3, 40), false), 0));
 }
@@ -77,7 +80,7 @@ static void write_cpu_units(const char *folder) {
     Case *c = case_start("every CPU template");
     add_cpu_work(c);
     Backend *cpu = cpu_backend(c->arena);
-    Schedule schedule = {.plan = plan_graph(c->graph)};
+    Schedule schedule = {.plan = plan_graph(c->graph, cpu->judge)};
     for (int i = 0; i < schedule.plan->kernels.count; i++)
         cpu->schedule(cpu, &schedule, schedule.plan->kernels.items[i]);
     write_schedule(&schedule, folder, ".c");

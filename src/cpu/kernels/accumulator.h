@@ -93,6 +93,10 @@ INLINE void accumulator_store(const Args *args, idx row, idx column, lanes_t liv
     store(args, row, column, live, (const float *)&mean, (const float *)&variance);
 }
 
+#elif ELEMENT == ELEMENT_F32 && REDUCER == REDUCE_EXP_SUM
+
+#include "cpu/kernels/exp_sum.h"
+
 #elif (ELEMENT == ELEMENT_F32 || ELEMENT == ELEMENT_BOOL) &&                                       \
     (REDUCER == REDUCE_MAX || REDUCER == REDUCE_MIN)
 

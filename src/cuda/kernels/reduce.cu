@@ -34,6 +34,16 @@ INLINE State state_of_batch(const Element (&x)[BATCH], const bool (&live)[BATCH]
     }
     return {count, pivot, rest, squares};
 #endif
+#elif ELEMENT == ELEMENT_F32 && REDUCER == REDUCE_EXP_SUM
+    float peak = -INFINITE, sum = 0;
+    UNROLL
+    for (int i = 0; i < BATCH; i++)
+        peak = live[i] ? larger(peak, x[i]) : peak;
+    const float centre = peak == -INFINITE ? 0 : peak;
+    UNROLL
+    for (int i = 0; i < BATCH; i++)
+        sum += live[i] ? expf(x[i] - centre) : 0;
+    return {sum, peak};
 #else
     State state = state_empty();
     UNROLL

@@ -16,8 +16,9 @@
 #define REDUCE_MAX 3
 #define REDUCE_MIN 4
 #define REDUCE_MOMENTS 5
-#define REDUCE_ARGMAX 6
-#define REDUCE_ARGMIN 7
+#define REDUCE_EXP_SUM 6
+#define REDUCE_ARGMAX 7
+#define REDUCE_ARGMIN 8
 
 #define ELEMENT_BOOL 1
 #define ELEMENT_I64 2
@@ -102,6 +103,44 @@ INLINE Element state_first(State a) {
 INLINE Second state_second(State a) {
     const Wide variance = (a.squares - a.sum * (a.sum / a.count)) / a.count;
     return (Second)(variance < 0 ? 0 : variance);
+}
+
+#elif REDUCER == REDUCE_EXP_SUM
+
+typedef Element Second;
+
+/* The sum of exp(x - peak), rescaled whenever the peak rises. */
+typedef struct State {
+    Wide sum;
+    Element peak;
+} State;
+
+INLINE State state_empty(void) {
+    const State state = {0, -INFINITE};
+    return state;
+}
+
+INLINE State state_of(Element element, idx position) {
+    const State state = {1, element};
+    return state;
+}
+
+/* Equal peaks may be infinite. */
+INLINE State state_merge(State a, State b) {
+    const bool rises = b.peak > a.peak || b.peak != b.peak;
+    const State high = rises ? b : a, low = rises ? a : b;
+    const Element gap = low.peak == high.peak ? 0 : low.peak - high.peak;
+    const Wide scale = ELEMENT == ELEMENT_F32 ? LIBM(expf)((float)gap) : LIBM(exp)((double)gap);
+    const State state = {high.sum + low.sum * scale, high.peak};
+    return state;
+}
+
+INLINE Element state_first(State a) {
+    return a.peak;
+}
+
+INLINE Second state_second(State a) {
+    return (Second)a.sum + (a.peak - a.peak);
 }
 
 #else

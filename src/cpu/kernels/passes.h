@@ -1,0 +1,59 @@
+/* What the two templates for several passes share. */
+#ifndef BALUN_CPU_KERNELS_PASSES_H
+#define BALUN_CPU_KERNELS_PASSES_H
+
+#include "cpu/kernels/prelude.h"
+#include "emit/kernels/sweeps.h"
+
+/* What one hook call leaves for the same call of a later sweep. */
+typedef float Held[HELD ? HELD : 1][LANES];
+
+/* Blocks are summed in float32 and their sums in double, so that long rows do not drift. */
+typedef struct Total {
+    vf extreme;
+    Doubles sum, squares;
+} Total;
+
+INLINE Total total_empty(SweepKind kind) {
+    return (Total){partial_empty(kind).value, wide_splat(0), wide_splat(0)};
+}
+
+INLINE void total_add(SweepKind kind, Total *total, Partial block) {
+    if (is_sum(kind))
+        total->sum = wide_add(total->sum, widen(block.value));
+    else
+        total->extreme = combined(kind, total->extreme, block.value);
+    if (kind == SWEEP_DEVIATIONS)
+        total->squares = wide_add(total->squares, widen(block.squares));
+}
+
+INLINE Partial total_rounded(SweepKind kind, const Total *total) {
+    return (Partial){is_sum(kind) ? narrow(total->sum) : total->extreme, narrow(total->squares)};
+}
+
+INLINE Partial take_vector(Sweep sweep, const Args *args, idx row, idx column, idx segment,
+                           idx position, lanes_t live, const Known *known, Held *held,
+                           Partial partial) {
+    vf x = {0};
+    call_sweep(sweep.number, args, row, column, segment, position, live, known, **held,
+               (float *)&x);
+    return partial_add(sweep.kind, partial, x, lanes_as_mask(live));
+}
+
+/* Fetches what the first sweep will read there. */
+INLINE void prefetch_vector(const Args *args, idx row, idx column, idx segment, idx position) {
+    Held unused_held;
+    float unused[LANES];
+    sweep0(PREFETCHING(args), row, column, segment, position, ALL_LANES, 0, *unused_held, unused);
+}
+
+INLINE void end_sweep(Sweep sweep, const Args *args, idx row, idx column, lanes_t live,
+                      Partial total, Known *known) {
+    vf centre = v_load(known->centre), first, second;
+    conclude(sweep.kind, total, &centre, &first, &second);
+    v_store(known->centre, centre);
+    call_finish(sweep.number, args, row, column, live, true, (const float *)&first,
+                (const float *)&second, known);
+}
+
+#endif

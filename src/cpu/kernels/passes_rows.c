@@ -1,0 +1,77 @@
+/* Several sweeps over each of ROWS rows of [SEGMENTS, LENGTH] elements, with lanes along them.
+ *
+ * A thread finishes one row before it starts the next, so later sweeps find it in the cache. They
+ * leave memory idle, so with PREFETCH the second of them fetches the row that is that far ahead. */
+#include "cpu/kernels/passes.h"
+
+#define CHAINS (LENGTH >= 16 * LANES ? 4 : 1)
+#define BLOCK ((idx)256 * LANES)
+#define VECTORS blocks_in(LENGTH, LANES)
+
+INLINE Partial take(Sweep sweep, const Args *args, idx row, idx segment, idx at, lanes_t live,
+                    const Known *known, Held *held, Partial partial) {
+    if (PREFETCH && sweep.number == 1)
+        prefetch_vector(args, row + PREFETCH, 0, segment, at);
+    return take_vector(sweep, args, row, 0, segment, at, live, known,
+                       (Held *)((float *)(held + segment * VECTORS) + at * HELD), partial);
+}
+
+INLINE Partial sweep_block(Sweep sweep, const Args *args, idx row, idx segment, Range places,
+                           const Known *known, Held *held) {
+    Partial sum = partial_empty(sweep.kind);
+    idx at = places.first;
+    if (CHAINS > 1 && sweep.kind != SWEEP_STORE) {
+        Partial chains[CHAINS];
+        UNROLL
+        for (int i = 0; i < CHAINS; i++)
+            chains[i] = sum;
+        for (; at + (idx)CHAINS * LANES <= places.end; at += (idx)CHAINS * LANES) {
+            UNROLL
+            for (idx i = 0; i < CHAINS; i++)
+                chains[i] = take(sweep, args, row, segment, at + i * LANES, ALL_LANES, known, held,
+                                 chains[i]);
+        }
+        UNROLL
+        for (int i = 0; i < CHAINS; i++)
+            sum = i ? partial_merge(sweep.kind, sum, chains[i]) : chains[0];
+    }
+    if (sweep.kind == SWEEP_STORE || CHAINS == 1 || LENGTH / LANES % CHAINS != 0)
+        for (; at + LANES <= places.end; at += LANES)
+            sum = take(sweep, args, row, segment, at, ALL_LANES, known, held, sum);
+    if (LENGTH % LANES && at < places.end)
+        sum = take(sweep, args, row, segment, at, lanes_below(LENGTH % LANES), known, held, sum);
+    return sum;
+}
+
+INLINE void sweep_row(Sweep sweep, const Args *args, idx row, Known *known, Held *held) {
+    Partial sum;
+    if (SEGMENTS == 1 && LENGTH <= BLOCK) {
+        sum = sweep_block(sweep, args, row, 0, (Range){0, LENGTH}, known, held);
+    } else {
+        Total total = total_empty(sweep.kind);
+        for (idx segment = 0; segment < SEGMENTS; segment++)
+            for (idx block = 0; block < blocks_in(LENGTH, BLOCK); block++)
+                total_add(sweep.kind, &total,
+                          sweep_block(sweep, args, row, segment, block_of(block, BLOCK, LENGTH),
+                                      known, held));
+        sum = total_rounded(sweep.kind, &total);
+    }
+    if (sweep.kind == SWEEP_STORE)
+        return;
+    UNROLL
+    for (int distance = LANES / 2; distance; distance /= 2)
+        sum = partial_merge(
+            sweep.kind, sum,
+            (Partial){v_exchange(sum.value, distance), v_exchange(sum.squares, distance)});
+    end_sweep(sweep, args, row, 0, 1, sum, known);
+}
+
+INLINE void run(const Args *args, const Team *team) {
+    Held *const held = OWN_SCRATCH(team);
+    const Range rows = share_of(team, ROWS);
+    for (idx row = rows.first; row < rows.end; row++) {
+        Known known = {0};
+#define RUN_SWEEP(...) sweep_row((Sweep){__VA_ARGS__}, args, row, &known, held);
+        EACH_SWEEP(RUN_SWEEP)
+    }
+}
