@@ -101,7 +101,9 @@ static void schedule_thin(const Matmul *matmul) {
     const int64_t column_tiles = matmul->batch * ceil_div(matmul->n, threads);
     /* Taller tiles would fetch columns less often, but scatter the stores over more rows at once.
      */
-    int64_t tile_m = min_of(round_up(matmul->m, 8), 64);
+    int64_t tile_m = round_up(matmul->m, 8);
+    if (tile_m > 128)
+        tile_m = steps <= 2 && !matmul->b_along_k ? 48 : 128;
     while (tile_m > 32 &&
            column_tiles * ceil_div(matmul->m, tile_m) < 2 * (int64_t)gpu->multiprocessors)
         tile_m = round_up(tile_m / 2, 8);

@@ -3,12 +3,7 @@
 #include "base/integers.h"
 #include "cuda/geometry.h"
 
-enum {
-    STRIP = 64,
-    LARGEST_CHUNK = 64,
-    BYTES_PER_STAGED_CHANNEL = (STRIP + 8) * 4,
-    WIDEST_FILTER = 5
-};
+enum { STRIP = 64, LARGEST_CHUNK = 64, WIDEST_FILTER = 5 };
 
 static Frame four_coordinates(const char *const names[4], const Axes axes[4], int lanes) {
     Frame frame = {.along = 3, .lanes = lanes, .loads_zeros = true};
@@ -48,9 +43,9 @@ bool schedule_convolution(const Gpu *gpu, Schedule *schedule, const Kernel *kern
     const int64_t *image = convolution.image->shape.dim, *filter = convolution.filter->shape.dim;
     const int64_t chunks = ceil_div(filter[1], LARGEST_CHUNK);
     const int64_t chunk = round_up(ceil_div(filter[1], chunks), 8);
-    const int stages = tuned(gpu, "convolve_stages", 4),
-              consumers = tuned(gpu, "convolve_consumers", 3);
-    const int64_t ring_bytes = stages * (chunk * BYTES_PER_STAGED_CHANNEL + 16);
+    const int consumers = tuned(gpu, "convolve_consumers", chunks == 1 ? 3 : 2);
+    const int64_t stages = consumers * chunks;
+    const int64_t ring_bytes = stages * (chunk * (STRIP + filter[3] - 1) * 4 + 16);
     const int64_t bytes_per_filter = chunks * chunk * 3 * filter[3] * 4;
     const bool takes_64 = filter[0] > 32 && ring_bytes + 64 * bytes_per_filter <= gpu->shared_bytes;
     const int outputs = takes_64 ? 64 : 32;
@@ -76,7 +71,7 @@ bool schedule_convolution(const Gpu *gpu, Schedule *schedule, const Kernel *kern
     emit_constant(emitter, "K", image[1]);
     emit_constant(emitter, "TF32", true);
     emit_constant(emitter, "GANGS", gangs);
-    emit_constant(emitter, "AHEAD", tuned(gpu, "ahead", 2));
+    emit_constant(emitter, "AHEAD", tuned(gpu, "ahead", 1));
     emit_constant(emitter, "HEIGHT", image[2]);
     emit_constant(emitter, "WIDTH", image[3]);
     emit_constant(emitter, "FILTERS", filter[0]);

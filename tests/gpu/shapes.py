@@ -18,7 +18,7 @@ PATCHES = " ".join(
     for filters, fragments in ((128, 1), (128, 2), (64, 1), (64, 2), (64, 4), (32, 2), (16, 4))
     for more in ("", ",patch_sides=2")
 )
-CONVOLVE = "convolve_band=1 convolve_band=2 convolve_band=4 convolve_band=6 convolve_stages=3 convolve_consumers=2 ahead=1 ahead=4 ahead=100 convolve_consumers=2,ahead=100"
+CONVOLVE = "convolve_band=1 convolve_band=2 convolve_band=4 convolve_band=6 convolve_consumers=2 ahead=2 convolve_band=3 ahead=100 convolve_consumers=2,ahead=100"
 REDUCE = "team_depth=2 team_depth=8 reduce_blocks=8 reduce_blocks=128"
 IN_REGISTERS = "pass_depth=2 pass_depth=8 pass_threads=128 pass_threads=512 pass_resident=2"
 IN_SHARED = "pass_slice=16384 pass_slice=32768 pass_slice=110000 pass_slice=220000 pass_threads=512"
@@ -112,8 +112,8 @@ SHAPES = {
     ),
     "tall-skinny-matmul": workload(
         "tall-skinny-matmul",
-        f"{THIN} thin_rows=80 thin_rows=96 thin_rows=48 thin_rows=32 "
-        "thin_rows=80,thin_threads=128,thin_resident=5",
+        f"{THIN} thin_rows=40 thin_rows=56 thin_rows=64 thin_rows=48,thin_threads=128,thin_resident=5 "
+        "thin_rows=32",
     ),
     "matmul 1024": program(
         torch.mm, (1024, 1024), (1024, 1024), choices=f"{TILES} contract_forms=2"

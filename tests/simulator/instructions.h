@@ -51,6 +51,7 @@ typedef enum OperandType { OPERAND_TF32, OPERAND_BF16 } OperandType;
 void sim_load_matrices(u32 *words, const void *row);
 void sim_mma(OperandType type, float *d, const u32 *a, u32 b0, u32 b1);
 void sim_wgmma(OperandType type, float *d, int count, const u32 *a, u64 b, int accumulate);
+void sim_wgmma_from_shared(float *d, int count, u64 a, u64 b);
 void sim_wgmma_fence(void);
 void sim_wgmma_commit(void);
 void sim_wgmma_wait(int pending);

@@ -75,6 +75,10 @@ INLINE void report_bad_index() {
     sim_assertion("an index is out of range");
 }
 
+INLINE int opaque(int x) {
+    return x;
+}
+
 INLINE void sync_block() {
     sim_barrier(0, 0, true);
 }
@@ -224,6 +228,10 @@ template <class T, int COUNT> INLINE void pin(T (&)[COUNT]) {}
 template <int COUNT>
 INLINE void wgmma_tf32(float (&d)[COUNT], const u32 (&a)[4], u64 b, bool accumulate) {
     sim_wgmma(OPERAND_TF32, d, COUNT, a, b, accumulate);
+}
+
+template <int COUNT> INLINE void wgmma_tf32_from_shared(float (&d)[COUNT], u64 a, u64 b) {
+    sim_wgmma_from_shared(d, COUNT, a, b);
 }
 
 template <int COUNT>

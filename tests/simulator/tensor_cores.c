@@ -159,6 +159,7 @@ typedef struct InFlight {
     u64 descriptor;
     uint64_t checksum;
     int group;
+    u64 a_descriptor; /* If `a` is null. */
 } InFlight;
 
 typedef struct WgmmaQueue {
@@ -202,10 +203,20 @@ static uint64_t with_words(uint64_t checksum, const u32 *words) {
     return checksum;
 }
 
+/* A lane's fragment of A: its own registers, or else `copy`, filled from shared memory. */
+static const u32 *a_words(const Warp *warp, const InFlight *wgmma, int lane, u32 copy[4]) {
+    if (wgmma->a[lane])
+        return wgmma->a[lane];
+    const int row = warp->lanes[0]->index % WARPGROUP / 2 + lane / 4;
+    for (int i = 0; i < 4; i++)
+        copy[i] = b_words(warp->block, wgmma->a_descriptor, row + i % 2 * 8, i / 2)[lane % 4];
+    return copy;
+}
+
 static uint64_t checksum_of_operands(const Warp *warp, const InFlight *wgmma) {
     uint64_t checksum = HASH_SEED;
     for (int lane = 0; lane < WARP; lane++)
-        checksum = with_words(checksum, wgmma->a[lane]);
+        checksum = with_words(checksum, a_words(warp, wgmma, lane, (u32[4]){0}));
     for (int i = 0; i < 4 * wgmma->held->count; i++)
         checksum = with_words(checksum, b_words(warp->block, wgmma->descriptor, i / 2, i % 2));
     return checksum;
@@ -218,6 +229,7 @@ typedef struct Wgmma {
     const u32 *a;
     u64 b;
     bool accumulate;
+    u64 a_descriptor;
 } Wgmma;
 
 static HeldSums *hold_sums(Warp *warp) {
@@ -252,14 +264,16 @@ static void issue_wgmma(Warp *warp) {
         fault("more than %d wgmmas are in flight", MOST_IN_FLIGHT);
     HeldSums *held = hold_sums(warp);
     InFlight *wgmma = &queue->in_flight[queue->count++];
-    *wgmma = (InFlight){held, .descriptor = first->b, .group = queue->committed};
+    *wgmma = (InFlight){held, .descriptor = first->b, .group = queue->committed,
+                        .a_descriptor = first->a_descriptor};
     held->users++;
     for (int lane = 0; lane < WARP; lane++) {
         const Wgmma *own = warp->operands[lane];
-        if (own->b != first->b || own->accumulate != first->accumulate)
+        if (own->b != first->b || own->a_descriptor != first->a_descriptor ||
+            own->accumulate != first->accumulate)
             fault("the lanes of a warp give a wgmma different descriptors or flags");
         wgmma->a[lane] = own->a;
-        set_a_fragment(&a, first->type, lane, own->a);
+        set_a_fragment(&a, first->type, lane, a_words(warp, wgmma, lane, (u32[4]){0}));
         if (!first->accumulate)
             memset(held->sums[lane], 0, sizeof held->sums[lane]);
     }
@@ -280,6 +294,10 @@ static void issue_wgmma(Warp *warp) {
 
 void sim_wgmma(OperandType type, float *d, int count, const u32 *a, u64 b, int accumulate) {
     meet_warp("wgmma", &(Wgmma){type, d, count, a, b, accumulate}, issue_wgmma);
+}
+
+void sim_wgmma_from_shared(float *d, int count, u64 a, u64 b) {
+    meet_warp("wgmma", &(Wgmma){OPERAND_TF32, d, count, NULL, b, true, a}, issue_wgmma);
 }
 
 static void fence(Warp *warp) {

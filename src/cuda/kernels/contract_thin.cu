@@ -48,25 +48,24 @@ INLINE void stage_rows(const Args *args, Shared &shared, idx batch, idx tile_m) 
 INLINE void load_columns(const Args *args, idx batch, idx first_n, u32 (&b)[STEPS][2][PLANES][4]) {
     const int lane = thread_index() % WARP, stand_in = lane % 4 * 8 + lane / 4;
     const idx n = first_n + lane % 8 * 4;
+    float x[4 * STEPS][4];
     UNROLL
-    for (int step = 0; step < STEPS; step++) {
+    for (int i = 0; i < 4 * STEPS; i++) {
+        const idx k = i / 4 * 16 + lane / 8 * 4 + i % 4;
+        load_b(args, batch, n, k, live_lanes<N, 4>(n, k < K), x[i]);
+    }
+    UNROLL
+    for (int i = 0; i < 4 * STEPS; i += 2) {
         UNROLL
-        for (int word = 0; word < 2; word++) {
-            const idx k = 16 * step + lane / 8 * 4 + 2 * word;
-            float even[4], odd[4];
-            load_b(args, batch, n, k, live_lanes<N, 4>(n, k < K), even);
-            load_b(args, batch, n, k + 1, live_lanes<N, 4>(n, k + 1 < K), odd);
+        for (int column = 0; column < 4; column++) {
+            float pair[2] = {shuffle(x[i][column], stand_in), shuffle(x[i + 1][column], stand_in)};
+            if (K % 16)
+                zero_from(i / 4 * 16 + lane % 4 * 4 + i % 4, pair);
+            u32 planes[PLANES];
+            split_pair(pair[0], pair[1], planes);
             UNROLL
-            for (int column = 0; column < 4; column++) {
-                float pair[2] = {even[column], odd[column]};
-                if (K % 16)
-                    zero_from(k, pair);
-                u32 planes[PLANES];
-                split_pair(shuffle(pair[0], stand_in), shuffle(pair[1], stand_in), planes);
-                UNROLL
-                for (int plane = 0; plane < PLANES; plane++)
-                    b[step][column / 2][plane][2 * word + column % 2] = planes[plane];
-            }
+            for (int plane = 0; plane < PLANES; plane++)
+                b[i / 4][column / 2][plane][i % 4 + column % 2] = planes[plane];
         }
     }
 }

@@ -4,12 +4,12 @@
  * for each consumer warpgroup. A persistent block keeps the filters of OUTPUTS output channels in
  * shared memory and walks down its strips, reading each image row once.
  *
- * Pixels are wgmma's register operand, so a horizontal tap is just another address to read them
- * from. The three vertical taps are stacked along wgmma's N: one image row adds to three output
- * rows, and the oldest of them is then complete.
+ * Pixels are wgmma's M, staged in groups of four channels, so a horizontal tap is just 16 bytes
+ * added to a descriptor. The three vertical taps are stacked along N: one image row adds to three
+ * output rows, and the oldest of them is then complete.
  *
- * One warpgroup runs the load hook and fills a ring. The consumers take turns at the ring and the
- * tensor cores, so that the store hook of one always runs under the products of the others. */
+ * One warpgroup runs the load hook, and fills the consumers' stages in turn. A consumer issues a
+ * whole row's products at once, and runs the store hook while the others' are being formed. */
 #include "cuda/kernels/ring.cuh"
 #include "cuda/kernels/split.cuh"
 
@@ -19,11 +19,9 @@ constexpr int ROW_SUMS = OUTPUTS / 2;                       /* Per thread. */
 constexpr int FILTER_TILES = pieces(FILTERS, OUTPUTS);
 constexpr idx SPAN = pieces(WIDTH, 2) * 2, BANDS = pieces(IMAGES * SPAN, STRIP *CONSUMERS *BAND);
 constexpr int ROWS_PREFETCHED = AHEAD;
-enum { FIRST_TURN = 1 }; /* Named barriers: one for each consumer. */
+static_assert(STAGES == CONSUMERS * CHUNKS, "each stage has one consumer");
 
-/* Even pixels, then odd ones: a lane's fragment rows g and g + 8 are pixels 2g and 2g + 1, so that
- * it can store them together. The pitch puts the two kinds on different banks. */
-typedef Group Stage[CHUNK / 4][2][STRIP / 2 + 4];
+typedef Group Stage[CHUNK / 4][STRIP + HALO];
 
 struct Shared {
     /* Along N the last vertical tap comes first, as it adds to the oldest output row. */
@@ -97,10 +95,11 @@ INLINE void fill_stage(const Args *args, Shared &shared, const Share &share, idx
     constexpr int halo_turns = pieces(HALO * CHUNK, WARPGROUP);
     const int thread = thread_index(), own = thread % STRIP, half = thread / STRIP;
     const Pixel pixel(share, row, strip + own);
+    const int own_channel = opaque(first_channel + half * (CHUNK / 2));
     float values[CHUNK / 2], halo[halo_turns + 1];
     UNROLL
     for (int i = 0; i < CHUNK / 2; i++)
-        values[i] = pixel.load(args, first_channel + half * (CHUNK / 2) + i);
+        values[i] = pixel.load(args, own_channel + i);
     UNROLL
     for (int turn = 0; turn < halo_turns; turn++) {
         const int i = turn * WARPGROUP + thread;
@@ -117,15 +116,16 @@ INLINE void fill_stage(const Args *args, Shared &shared, const Share &share, idx
     Stage &stage = shared.stages[cursor.stage];
     UNROLL
     for (int i = 0; i < CHUNK / 2; i += 4)
-        stage[half * (CHUNK / 8) + i / 4][own % 2][own / 2] = {
-            {tf32_bits(values[i]), tf32_bits(values[i + 1]), tf32_bits(values[i + 2]),
-             tf32_bits(values[i + 3])}};
+        stage[half * (CHUNK / 8) + i / 4][own] = {{tf32_bits(values[i]), tf32_bits(values[i + 1]),
+                                                   tf32_bits(values[i + 2]),
+                                                   tf32_bits(values[i + 3])}};
     UNROLL
     for (int turn = 0; turn < halo_turns; turn++) {
         const int i = turn * WARPGROUP + thread, x = STRIP + i / CHUNK;
         if (i < HALO * CHUNK)
-            stage[i % CHUNK / 4][x % 2][x / 2].word[i % 4] = tf32_bits(halo[turn]);
+            stage[i % CHUNK / 4][x].word[i % 4] = tf32_bits(halo[turn]);
     }
+    fence_for_async_readers();
     arrive_as_warp(&shared.ring.full[cursor.stage]);
 }
 
@@ -138,67 +138,65 @@ INLINE void produce(const Args *args, Shared &shared, const Share &share) {
                    QUOTIENT(item, CHUNKS) % CONSUMERS * STRIP, item % CHUNKS * CHUNK, cursor);
 }
 
-/* Each fragment has a load of its own, although they overlap: when ptxas has to copy registers to
- * form one, it may reuse the copies while the wgmma is still reading them. */
-INLINE void multiply_step(const Stage &stage, int step, u64 filters, u32 (&fragments)[TAPS][4],
-                          float (&sums)[3 * ROW_SUMS]) {
-    const int lane = thread_index() % WARP, pair = thread_index() / WARP % 4 * 8 + lane % 8;
-    UNROLL
-    for (int tap = 0; tap < TAPS; tap++) {
-        const int shift = tap + lane / 8 % 2;
-        load_matrices(fragments[tap], &stage[2 * step + lane / 16][shift % 2][pair + shift / 2]);
-    }
+INLINE void multiply_chunk(const Shared &shared, int stage, int chunk,
+                           float (&sums)[3 * ROW_SUMS]) {
+    const u64 pixels = matrix_descriptor(shared.stages[stage], sizeof shared.stages[0][0]);
+    const u64 filters =
+        matrix_descriptor(shared.filters[chunk * STEPS], sizeof shared.filters[0][0][0]);
     wgmma_fence();
     UNROLL
-    for (int tap = 0; tap < TAPS; tap++)
-        wgmma_tf32(sums, fragments[tap], filters + tap * 2 * 3 * OUTPUTS, true);
+    for (int i = 0; i < STEPS * TAPS; i++)
+        wgmma_tf32_from_shared(sums, pixels + i / TAPS * 2 * (STRIP + HALO) + i % TAPS,
+                               filters + i * 2 * 3 * OUTPUTS);
     wgmma_commit();
+}
+
+/* Lane (g, t) holds pixels g and g + 8 of a channel. Stores are cheapest when eight neighbouring
+ * lanes cover a channel's 16 pixels, so lane 8t + i collects pixels 2i and 2i + 1. */
+INLINE void collect_pair(float near, float far, float (&pair)[2]) {
+    const int lane = thread_index() % WARP, even_holder = lane % 4 * 8 + lane / 8;
+    const bool holds_odd = lane / 4 % 2, wants_far = lane / 4 % 2;
+    const float first = shuffle(holds_odd ? far : near, even_holder + (wants_far ? 4 : 0));
+    const float second = shuffle(holds_odd ? near : far, even_holder + (wants_far ? 0 : 4));
+    pair[0] = wants_far ? second : first;
+    pair[1] = wants_far ? first : second;
 }
 
 INLINE void store_row(const Args *args, const Share &share, idx row,
                       const float (&sums)[3 * ROW_SUMS]) {
-    const Pixel pixel(share, row, (thread_index() - WARPGROUP) / 4 * 2);
+    const int lane = thread_index() % WARP;
+    const Pixel pixel(share, row, (thread_index() - WARPGROUP) / WARP * 16 + lane % 8 * 2);
     const bool complete = pixel.y >= 2 && row >= share.first + 2 && pixel.image < IMAGES;
+    const int own_filter = opaque(share.first_filter + lane / 8 * 2);
     const lanes_t live = live_lanes<WIDTH - HALO, 2>(pixel.x, complete);
     UNROLL
     for (int i = 0; i < ROW_SUMS / 2; i++) {
-        const int filter = share.first_filter + i / 2 * 8 + thread_index() % 4 * 2 + i % 2;
-        const float pair[2] = {sums[i / 2 * 4 + i % 2], sums[i / 2 * 4 + i % 2 + 2]};
+        const int filter = own_filter + (i / 2 * 8 + i % 2);
+        float pair[2];
+        collect_pair(sums[i / 2 * 4 + i % 2], sums[i / 2 * 4 + i % 2 + 2], pair);
         store(args, pixel.image, filter, pixel.y - 2, pixel.x,
               FILTERS % OUTPUTS == 0 || filter < FILTERS ? live : 0, pair);
     }
 }
 
 INLINE void consume(const Args *args, Shared &shared, const Share &share) {
-    constexpr int steps = CHUNKS * STEPS;
-    const int consumer = thread_index() / WARPGROUP - 1, next = (consumer + 1) % CONSUMERS;
-    const u64 filters = matrix_descriptor(shared.filters, sizeof shared.filters[0][0][0]);
     float sums[3 * ROW_SUMS] = {};
-    Cursor cursor;
-    cursor.advance(consumer * CHUNKS);
-    if (next == 0)
-        named_barrier_arrive(FIRST_TURN, 2 * WARPGROUP);
     NO_UNROLL
-    for (idx row = share.first; row < share.end; row++, cursor.advance((CONSUMERS - 1) * CHUNKS)) {
-        u32 fragments[2][TAPS][4];
+    for (idx row = share.first; row < share.end; row++) {
+        /* The shuffle tells the compiler that a warp agrees on this, as descriptors require, and
+         * keeps it from working them all out ahead of the loop. */
+        const int first_stage = shuffle(thread_index() / WARPGROUP - 1, 0) * CHUNKS;
         pin(sums);
-        named_barrier_wait(FIRST_TURN + consumer, 2 * WARPGROUP);
         UNROLL
-        for (int step = 0; step < steps; step++) {
-            if (step % STEPS == 0)
-                cursor.await_full(shared.ring);
-            multiply_step(shared.stages[cursor.stage], step % STEPS,
-                          filters + step * TAPS * 2 * 3 * OUTPUTS, fragments[step % 2], sums);
-            if (step == steps - 1 && (next != 0 || row + 1 < share.end))
-                named_barrier_arrive(FIRST_TURN + next, 2 * WARPGROUP);
-            if (step % STEPS == STEPS - 1) {
-                arrive_as_warp(&shared.ring.empty[cursor.stage]);
-                cursor.advance();
-            }
-            wgmma_wait<1>(); /* The other set of fragments is free again. */
+        for (int chunk = 0; chunk < CHUNKS; chunk++) {
+            mbarrier_wait(&shared.ring.full[first_stage + chunk], (row - share.first) % 2);
+            multiply_chunk(shared, first_stage + chunk, chunk, sums);
         }
         wgmma_wait<0>();
         pin(sums);
+        UNROLL
+        for (int chunk = 0; chunk < CHUNKS; chunk++)
+            arrive_as_warp(&shared.ring.empty[first_stage + chunk]);
 
         store_row(args, share, row, sums);
         UNROLL

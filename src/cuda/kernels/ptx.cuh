@@ -47,6 +47,13 @@ INLINE void report_bad_index() {
     __assertfail("an index is out of range", "a Balun kernel", 0, "", 1);
 }
 
+/* Hides where a number came from. Addresses at constant distances from it then become immediate
+ * offsets, instead of each being hoisted out of a loop into two registers. */
+INLINE int opaque(int x) {
+    asm volatile("" : "+r"(x));
+    return x;
+}
+
 INLINE void sync_block() {
     __syncthreads();
 }
@@ -373,6 +380,18 @@ WGMMAS(32, 64, "{%32, %33, %34, %35}, %36", "%37")
 WGMMAS(48, 96, "{%48, %49, %50, %51}, %52", "%53")
 WGMMAS(64, 128, "{%64, %65, %66, %67}, %68", "%69")
 WGMMAS(96, 192, "{%96, %97, %98, %99}, %100", "%101")
+
+/* Likewise with both operands in shared memory. */
+#define WGMMA_FROM_SHARED(count, columns, a_and_b)                                                 \
+    INLINE void wgmma_tf32_from_shared(float(&d)[count], u64 a, u64 b) {                           \
+        asm volatile("wgmma.mma_async.sync.aligned.m64n" #columns                                  \
+                     "k8.f32.tf32.tf32 {" NAMES_##count "}, " a_and_b ", 1, 1, 1;"                 \
+                     : SUMS_##count                                                                \
+                     : "l"(a), "l"(b));                                                            \
+    }
+
+WGMMA_FROM_SHARED(48, 96, "%48, %49")
+WGMMA_FROM_SHARED(96, 192, "%96, %97")
 
 #endif
 #endif

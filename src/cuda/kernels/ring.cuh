@@ -23,9 +23,9 @@ struct Cursor {
     INLINE void await_empty(Ring &ring) const { mbarrier_wait(&ring.empty[stage], lap ^ 1); }
     INLINE void await_full(Ring &ring) const { mbarrier_wait(&ring.full[stage], lap); }
 
-    INLINE void advance(int count = 1) {
-        lap ^= (unsigned)(stage + count) / STAGES % 2;
-        stage = (unsigned)(stage + count) % STAGES;
+    INLINE void advance() {
+        lap ^= stage == STAGES - 1;
+        stage = stage == STAGES - 1 ? 0 : stage + 1;
     }
 };
 
