@@ -10,7 +10,7 @@ C_FILES = $(shell find include src python tests examples -name '*.[ch]' -o -name
 TIDY_FILES = $(wildcard src/*/*.c python/extension/*.c examples/*.c tests/simulator/*.c)
 KERNEL_UNITS = build/kernel-units
 
-.PHONY: build venv test lint format bench clean
+.PHONY: build venv test lint format operators opinfo bench clean
 
 build: venv
 	cmake -S . -B build -DPython_EXECUTABLE=$(CURDIR)/$(VENV_PYTHON) --log-level=WARNING $(CMAKE_FLAGS)
@@ -44,6 +44,12 @@ lint: build
 format: venv
 	clang-format -i $(C_FILES)
 	.venv/bin/ruff format
+
+operators: build
+	build/tests/test_operator_manual --write
+
+opinfo: build
+	$(STAGED) $(VENV_PYTHON) tests/pytorch/opinfo.py --jobs $(JOBS) $(OPINFO_FLAGS)
 
 bench: build
 	build/bin/balun bench --strict --fit $(BENCH_FLAGS)

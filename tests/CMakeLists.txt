@@ -43,6 +43,9 @@ if(CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
   endforeach()
 endif()
 
+target_compile_definitions(test_operator_manual PRIVATE
+                           OPERATOR_MANUAL="${PROJECT_SOURCE_DIR}/docs/operators.md")
+
 # PyTorch's wheel brings an NVRTC, for machines with no CUDA toolkit.
 file(GLOB wheel_nvrtc ${PROJECT_SOURCE_DIR}/.venv/lib/python*/site-packages/nvidia/*/lib/libnvrtc.so.*)
 if(wheel_nvrtc)

@@ -4,12 +4,22 @@
 
 #include <string.h>
 
-const Operator *const operator_tables[] = {
-    view_operators,       matmul_operators,    pointwise_operators,
-    activation_operators, assembly_operators,  convolution_operators,
-    norm_operators,       reduction_operators, pool_operators,
-    fill_operators,       index_operators,     scatter_operators,
-    loss_operators,       attention_operators, NULL,
+const OperatorTable operator_tables[] = {
+    {"Views, copies and sizes", view_operators},
+    {"Matrix products", matmul_operators},
+    {"Pointwise", pointwise_operators},
+    {"Activations", activation_operators},
+    {"Joins, pads and repeats", assembly_operators},
+    {"Convolutions", convolution_operators},
+    {"Normalisations", norm_operators},
+    {"Reductions and scans", reduction_operators},
+    {"Pools", pool_operators},
+    {"Fills", fill_operators},
+    {"Reads through indices", index_operators},
+    {"Writes through indices", scatter_operators},
+    {"Losses", loss_operators},
+    {"Attention", attention_operators},
+    {0},
 };
 
 typedef struct Parameter {
@@ -107,8 +117,8 @@ static bool bind_row(Call *call, const Operator *row, const Value *arguments, in
 
 void call_bind(Call *call, const char *name, const Value *arguments, int count) {
     Text forms = {.arena = call->graph->arena};
-    for (const Operator *const *table = operator_tables; *table; table++) {
-        for (const Operator *row = *table; row->name; row++) {
+    for (const OperatorTable *table = operator_tables; table->title; table++) {
+        for (const Operator *row = table->rows; row->name; row++) {
             if (*row->name != *name || strcmp(row->name, name) != 0)
                 continue;
             if (bind_row(call, row, arguments, count))

@@ -66,7 +66,12 @@ extern const Operator pointwise_operators[], activation_operators[], view_operat
     matmul_operators[], convolution_operators[], pool_operators[], index_operators[],
     scatter_operators[], loss_operators[], attention_operators[];
 
-extern const Operator *const operator_tables[]; /* All of those, then null. */
+typedef struct OperatorTable {
+    const char *title; /* In docs/operators.md. */
+    const Operator *rows;
+} OperatorTable;
+
+extern const OperatorTable operator_tables[]; /* All of those, then one with no title. */
 
 /* Finds the row and fills in the rest of `call`. */
 void call_bind(Call *call, const char *name, const Value *arguments, int count);

@@ -168,6 +168,7 @@ const char *why_apart(const Fusion *fusion, const Node *reader, const Node *arg)
     case NODE_REDUCE: return "its reader, a reduce or pool, needs other elements of it";
     case NODE_SCAN: return "its reader, a scan, needs other elements of it";
     case NODE_CONTRACT: return "its reader, a contraction, needs other elements of it";
+    case NODE_GATHER: return "its reader, a gather, needs other elements of it";
     case NODE_LOOP: return "its reader, a loop, needs other elements of it";
     case NODE_VIEW:
         return node_elements(reader) > node_elements(arg)
@@ -186,6 +187,7 @@ const char *describe_root(Arena *arena, const Node *root) {
     case NODE_MAP: name = op_info(root->op)->name; break;
     case NODE_REDUCE: name = reducer_name(root->reducer); break;
     case NODE_CONCAT: name = "concat"; break;
+    case NODE_GATHER: name = "gather"; break;
     case NODE_SCAN: name = "scan"; break;
     case NODE_CONTRACT: name = "contraction"; break;
     case NODE_LOOP: name = "loop"; break;

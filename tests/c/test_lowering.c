@@ -101,8 +101,8 @@ static bool compiles(Case *c, const char *call, const char *ending) {
 }
 
 static void test_arbitrary_arguments(void) {
-    for (const Operator *const *table = operator_tables; *table; table++) {
-        for (const Operator *row = *table; row->name; row++) {
+    for (const OperatorTable *table = operator_tables; table->title; table++) {
+        for (const Operator *row = table->rows; row->name; row++) {
             Case *c = case_start("%s(%s)", row->name, row->parameters);
             for (int trial = 0; trial < TRIALS; trial++) {
                 const char *call = some_call(c, row);
