@@ -24,7 +24,9 @@ DECOMPOSED = """
     mse_loss mse_loss_backward smooth_l1_loss smooth_l1_loss_backward huber_loss huber_loss_backward
     binary_cross_entropy binary_cross_entropy_with_logits soft_margin_loss
     pixel_shuffle pixel_unshuffle channel_shuffle rot90 trace addr count_nonzero nansum
-    heaviside logit sinc deg2rad rad2deg
+    heaviside logit sinc deg2rad rad2deg logaddexp2 special_entr special_xlog1py
+    diag_embed dist linalg_cross im2col vdot
+    logit_backward binary_cross_entropy_backward _prelu_kernel_backward
 """
 DECOMPOSITIONS: Any = get_decompositions(
     [getattr(torch.ops.aten, name) for name in DECOMPOSED.split()]

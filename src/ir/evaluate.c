@@ -33,6 +33,7 @@ static double evaluate_real(Op op, const Scalar *args) {
     case OP_LOG1P: return log1p(a);
     case OP_SIN: return sin(a);
     case OP_COS: return cos(a);
+    case OP_ATAN: return atan(a);
     case OP_TANH: return tanh(a);
     case OP_ERF: return erf(a);
     case OP_SIGMOID: return 1 / (1 + exp(-a));

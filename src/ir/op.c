@@ -22,6 +22,7 @@ static const OpInfo ops[OP_COUNT] = {
     [OP_LOG1P] = {"log1p", 1, ON_FLOATS, 20, false},
     [OP_SIN] = {"sin", 1, ON_FLOATS, 24, false},
     [OP_COS] = {"cos", 1, ON_FLOATS, 24, false},
+    [OP_ATAN] = {"atan", 1, ON_FLOATS, 24, false},
     [OP_TANH] = {"tanh", 1, ON_FLOATS, 20, false},
     [OP_ERF] = {"erf", 1, ON_FLOATS, 24, false},
     [OP_SIGMOID] = {"sigmoid", 1, ON_FLOATS, 18, false},

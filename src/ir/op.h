@@ -21,6 +21,7 @@ typedef enum Op {
     OP_LOG1P,
     OP_SIN,
     OP_COS,
+    OP_ATAN,
     OP_TANH,
     OP_ERF,
     OP_SIGMOID,

@@ -99,10 +99,6 @@ static Node *silu(const Call *call, Node *const *x) {
     return mul(call->graph, x[0], ir_unary(call->graph, OP_SIGMOID, x[0]));
 }
 
-static Node *one_minus(Graph *g, Node *x) {
-    return sub(g, like(g, x, 1), x);
-}
-
 static Node *silu_gradient(const Call *call, Node *const *x) {
     Graph *g = call->graph;
     Node *gate = ir_unary(g, OP_SIGMOID, x[1]);

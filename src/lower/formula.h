@@ -59,6 +59,10 @@ static inline Node *plus(Graph *g, Node *x, double term) {
     return add(g, x, like(g, x, term));
 }
 
+static inline Node *one_minus(Graph *g, Node *x) {
+    return sub(g, like(g, x, 1), x);
+}
+
 static inline Node *times(Graph *g, Node *x, double factor) {
     return factor == 1 ? x : mul(g, x, like(g, x, factor));
 }

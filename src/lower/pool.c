@@ -141,10 +141,27 @@ static Value lower_adaptive_average_pool(const Call *call) {
     return averaged(call, &pool, divisor_of(&pool, false));
 }
 
-/* Where each window's maximum lies in its row-major plane of the input. */
-static Node *maximum_position(const Pool *pool, Node *windows) {
+/* Of each window, the first tap that holds its peak; but eager takes the last NaN. Taps are ranked
+ * by those rules, from 0 for ties and from the number of taps for NaNs. */
+static Node *peak_tap(const Pool *pool, Node *windows, Node *peak) {
     Graph *g = pool->graph;
-    Node *tap = ir_result(g, ir_reduce(g, REDUCE_ARGMAX, windows, pool->spatial), 1);
+    const Axes axes = axes_range(pool->result.rank, windows->shape.rank);
+    const int64_t taps = axes_extent(axes, &windows->shape);
+    const DType exact = taps < 1 << 23 ? F32 : I64; /* Kernels are quickest in float32. */
+    Affine row_major_tap = row_major(&windows->shape);
+    for (int axis = 0; axis < pool->result.rank; axis++)
+        row_major_tap.step[axis] = 0;
+    Node *tap = ir_view(g, ir_cast(g, ir_iota(g, taps), exact), windows->shape, &row_major_tap);
+    Node *ties = ir_binary(g, OP_EQ, windows, unreduce(g, peak, windows->shape, axes));
+    Node *rank = where(g, ties, sub(g, like(g, tap, (double)taps - 1), tap), like(g, tap, -1));
+    rank = where(g, is_nan(g, windows), plus(g, tap, (double)taps), rank);
+    Node *best = plus(g, ir_reduce(g, REDUCE_MAX, rank, axes.count), (double)-taps);
+    return ir_cast(g, maximum(g, best, sub(g, like(g, best, -1), best)), I64);
+}
+
+/* Where each window's maximum lies in its row-major plane of the input. */
+static Node *maximum_position(const Pool *pool, Node *tap) {
+    Graph *g = pool->graph;
     Node *position = like(g, tap, 0);
     double place = 1;
     for (int i = pool->spatial - 1; i >= 0; i--) {
@@ -172,7 +189,7 @@ static Value maxima(const Call *call, const Pool *pool) {
     Node *windows = windows_of(pool, -INFINITY);
     Node *peak = ir_reduce(g, REDUCE_MAX, windows, pool->spatial);
     Node *results[] = {ir_cast(g, peak, call->arg[0].tensor->dtype),
-                       maximum_position(pool, windows)};
+                       maximum_position(pool, peak_tap(pool, windows, peak))};
     return tensors_value(g, results, COUNT_OF(results));
 }
 

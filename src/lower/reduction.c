@@ -88,7 +88,8 @@ static Value lower_extreme_position(const Call *call) {
     return tensor_value(extreme_position(&r, (Reducer)call->row->variant));
 }
 
-/* Two reductions, since the position is mostly unused and the value alone is far cheaper. */
+/* Two reductions, since the position is mostly unused and the value alone is far cheaper. A
+ * rewrite joins them otherwise. */
 static Value lower_extreme_with_position(const Call *call) {
     const Reduction r = usual_reduction(call);
     const Reducer reducer = (Reducer)call->row->variant;

@@ -30,6 +30,7 @@ void split_contractions(Graph *graph);
 void reroll_loops(Graph *graph, int64_t weight_bytes);
 void batch_concats(Graph *graph);
 void batch_contractions(Graph *graph);
+void extremes_with_positions(Graph *graph);
 void simplify_maps(Graph *graph);
 void average_before_contracting(Graph *graph);
 

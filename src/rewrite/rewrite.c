@@ -11,6 +11,7 @@ void rewrite_graph(Graph *graph, int64_t loop_weight_bytes) {
     batch_concats(graph);
     batch_contractions(graph);
     average_before_contracting(graph);
+    extremes_with_positions(graph);
     simplify_maps(graph);
     graph_verify(graph);
 }

@@ -31,6 +31,7 @@ static const Function functions[] = {
     {OP_LOG1P, 2, 2, log1p}, {OP_SIN, 2.5, 300, sin},      {OP_COS, 2.5, 300, cos},
     {OP_TANH, 3, 3, tanh},   {OP_ERF, 2, 4.5, erf},        {OP_SIGMOID, 3, 20, sigmoid},
     {OP_MISH, 6, 20, mish},  {OP_POW, 1.5, 30, NULL, pow}, {OP_REM, 0, 50, NULL, fmod},
+    {OP_ATAN, 2.5, 3, atan},
 };
 
 static Node *arguments(Case *c, double range) {

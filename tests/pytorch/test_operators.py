@@ -60,7 +60,7 @@ def awkward(dtype=torch.float32):
 
 UNARY = """abs neg sign sgn reciprocal floor ceil trunc round sqrt rsqrt exp expm1 exp2 log log1p
     log2 log10 sin cos tan sinh cosh tanh atanh erf sigmoid relu square isnan isinf isposinf
-    isneginf nan_to_num logical_not"""
+    isneginf nan_to_num logical_not asin acos atan asinh acosh"""
 BINARY = """add sub mul div maximum minimum fmax fmin eq ne lt le gt ge logical_and logical_or
     logical_xor xlogy"""
 
@@ -77,7 +77,7 @@ def test_unary(check, dtype):
 
 
 def test_binary_on_every_pair_of_awkward_values(check):
-    chosen = functions(BINARY + " pow fmod remainder floor_divide logaddexp")
+    chosen = functions(BINARY + " pow fmod remainder floor_divide logaddexp atan2 hypot")
     check(lambda a, b: [f(a, b) for f in chosen], awkward()[:, None], awkward())
 
 
@@ -376,6 +376,16 @@ def test_pools(check, axes):
 
     x = torch.randn(2, 2, *(8, 6, 7)[:axes])
     check(f, x, x.masked_fill(x < 1, -INF))
+
+
+def test_max_pool_points_to_the_first_tie_but_the_last_nan(check):
+    x = torch.randint(3, (1, 3, 9, 9)).float().masked_fill(torch.rand(9, 9) < 0.15, NAN)
+    check(lambda x: [F.max_pool2d(x, k, 2, 1, return_indices=True)[1] for k in (3, 5)], x)
+
+
+def test_inverse_hyperbolic_functions_at_every_scale(check):
+    x = torch.tensor([1e-30, 1e-4, 1.0001, 1e9, 2e18, 1e25, 3e38])
+    check(lambda x: [x.asinh() / x.clamp(max=1), x.acosh(), x.hypot(x / 2) / x], torch.cat([x, -x]))
 
 
 def test_average_pool_with_a_given_divisor(check):

@@ -407,3 +407,12 @@ def test_average_moves_ahead_and_keeps_infinities(convolution, pool):
 def test_spelled_out_mish():
     report = run(lambda x: x * torch.tanh(F.softplus(x)), torch.linspace(-30, 30, 101))
     assert "] mish " in report["ir"]
+
+
+@pytest.mark.parametrize("extreme", [torch.max, torch.min])
+def test_extreme_and_its_position_take_one_pass(extreme):
+    x = torch.randn(5, 40)
+    x[2, 7] = x[2, 30] = float("nan")
+    assert len(run(lambda x: tuple(extreme(x.exp(), 1)), x)["kernels"]) == 1
+    assert " arg" not in run(lambda x: extreme(x, 1).values, x)["ir"]
+    assert not run(lambda x: (extreme(x, 1).values, extreme(x, 0).indices), x)["notes"]

@@ -38,6 +38,7 @@ UNARY(log);
 UNARY(log1p);
 UNARY(sin);
 UNARY(cos);
+UNARY(atan);
 UNARY(tanh);
 UNARY(erf);
 BINARY(fmod);

@@ -169,6 +169,16 @@ INLINE vf v_cos(vf x) {
     return shifted_sine(x, 0.5F, cosf);
 }
 
+/* Within 2.5 ulp. The polynomial is for [0, 1], and past that atan(x) is pi / 2 - atan(1 / x). */
+INLINE vf v_atan(vf x) {
+    const vb large = v_abs(x) > 1;
+    const vf r = v_where(large, 1 / v_abs(x), v_abs(x)), square = r * r;
+    const vf rest = POLYNOMIAL(square, 0.00292068464F, -0.0163678993F, 0.043211814F, -0.0755221024F,
+                               0.106660031F, -0.142110556F, 0.199937731F, -0.333331525F);
+    const vf angle = v_fma(rest * square, r, r);
+    return v_with_sign(v_where(large, 0x1.921fb6p0F - angle, angle), x);
+}
+
 /* Within 2 ulp. Between 1 and 4, the polynomial is the logarithm of 1 - erf. */
 INLINE vf v_erf(vf x) {
     const vf size = v_at_most(v_abs(x), v_splat(4));

@@ -219,6 +219,9 @@ INLINE vf v_sin(vf a) {
 INLINE vf v_cos(vf a) {
     return cosf(a);
 }
+INLINE vf v_atan(vf a) {
+    return atanf(a);
+}
 INLINE vf v_tanh(vf a) {
     return tanhf(a);
 }

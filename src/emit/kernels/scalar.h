@@ -256,6 +256,9 @@ INLINE double d_sin(double a) {
 INLINE double d_cos(double a) {
     return LIBM(cos)(a);
 }
+INLINE double d_atan(double a) {
+    return LIBM(atan)(a);
+}
 INLINE double d_tanh(double a) {
     return LIBM(tanh)(a);
 }
