@@ -18,6 +18,12 @@ static double penalty(const Access *access) {
     return step <= 1 ? 1 : (double)min_of(step, GATHER_PENALTY);
 }
 
+/* A gather reads no more of a table than the hook has elements. */
+static int64_t elements_reached(const Access *access, const Shape *shape) {
+    const int64_t elements = node_elements(access->node);
+    return access->stage ? min_of(elements, shape_elements(shape)) : elements;
+}
+
 static int unit_step_axis(const Index *index, Axes others) {
     for (int i = 0; i < index->count; i++) {
         const Variable *variable = index->term[i].variable;
@@ -45,7 +51,7 @@ LaneFit lane_fit(const Emitter *emitter, Node *node, Axes along) {
     int64_t largest = 0;
     for (int i = 0; i < trace->accesses.count; i++)
         if (trace->accesses.items[i]->place)
-            largest = max_of(largest, node_elements(trace->accesses.items[i]->node));
+            largest = max_of(largest, elements_reached(trace->accesses.items[i], shape));
     for (int i = 0; i < trace->accesses.count; i++) {
         const Access *access = trace->accesses.items[i];
         fit.regular &= !divides_lane_coordinate(access->index);
@@ -55,7 +61,7 @@ LaneFit lane_fit(const Emitter *emitter, Node *node, Axes along) {
         if (!access->place)
             continue;
         /* A small tensor stays in cache, but gathering from it still takes instructions. */
-        const int64_t elements = node_elements(access->node);
+        const int64_t elements = elements_reached(access, shape);
         const int64_t step = magnitude(signed_step);
         fit.cost +=
             (double)max_of(elements, largest / 16) * penalty(access) * (access->stored ? 2 : 1);

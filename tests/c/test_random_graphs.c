@@ -194,6 +194,19 @@ static Node *any_concat(Generator *g, Node *x) {
     return ir_concat(g->graph, parts, count, axis);
 }
 
+/* Its indices are often out of range. */
+static Node *any_gather(Generator *g, Node *x) {
+    const Shape shape = any_shape(g, g->most_elements / 8);
+    Shape choices = shape;
+    Node *indices[2];
+    const int axes = 1 + one_in(g, 3);
+    for (int i = 0; i < axes; i++) {
+        shape_append(&choices, x->shape.dim[below(g, x->shape.rank)]);
+        indices[i] = operand(g, I64, shape);
+    }
+    return ir_gather(g->graph, any_view(g, x, choices), indices, axes);
+}
+
 static Node *any_reduce(Generator *g, Node *x) {
     static const Reducer reducers[] = {REDUCE_SUM, REDUCE_SUM,    REDUCE_MAX,
                                        REDUCE_MIN, REDUCE_ARGMAX, REDUCE_ARGMIN};
@@ -263,6 +276,11 @@ static Node *any_unrolled_loop(Generator *g) {
     for (int step = 0; step < steps; step++) {
         g->c->random = start + (step == odd_step);
         pool[2] = build_select(graph, sequence, 0, one_in(g, 2) ? step : steps - 1 - step);
+        if (one_in(g, 6)) {
+            Node *rows = ir_cast(graph, pool[2], I64);
+            Node *table = ir_spread(graph, down, SHAPE(batch, width, inner), AXES(2, 1));
+            pool[2] = ir_gather(graph, table, &rows, 1);
+        }
         int count = 3;
         for (int left = 2 + below(g, 6); left > 0; left--) {
             Node *a = pool[count > 3 ? count - 1 : 0], *b = pool[below(g, count)], *result;
@@ -303,7 +321,7 @@ static Node *any_unrolled_loop(Generator *g) {
 
 static Node *any_node(Generator *g) {
     Node *x = any_value(g);
-    const int choice = below(g, 20);
+    const int choice = below(g, 22);
     if (choice < 2)
         return any_view(g, x, any_shape(g, g->most_elements));
     if (choice < 4)
@@ -318,6 +336,8 @@ static Node *any_node(Generator *g) {
         return any_reduce(g, x);
     if (choice < 19)
         return any_contraction(g, x);
+    if (choice < 21)
+        return any_gather(g, x);
     const Reducer reducer = one_in(g, 3) ? REDUCE_MAX : REDUCE_SUM;
     const int axis = below(g, x->shape.rank);
     return kept_small(g, build_scan(g->graph, reducer, accumulated(g, x), axis, one_in(g, 2)));
