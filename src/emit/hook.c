@@ -54,7 +54,8 @@ static void print_index(Emitter *emitter, const Index *index, int64_t shift, Ind
         if (variable->motion == IRREGULAR && variable->dividend)
             print_quotient(emitter, variable, form);
         else if (variable->motion == IRREGULAR)
-            text_add(text, "(idx)pick%d[lane]", variable->number);
+            text_add(text, "safe_index(pick%d[lane], %" PRId64 ")", variable->number,
+                     variable->range.high + 1);
         else if (!variable->name)
             text_add(text, "q%d", variable->number);
         else
@@ -294,15 +295,18 @@ void print_values(Text *text, const Trace *trace, const char *indent) {
 }
 
 static void print_pick(Text *text, const Trace *trace, const Pick *pick) {
-    const int number = pick->variable->number;
+    const Variable *variable = pick->index->term[0].variable;
+    const int number = variable->number;
     bool *needed = NEW_ARRAY(trace->indexer.arena, bool, trace->values.count);
     mark_needed(pick->value, needed);
     text_add(text, "    PACK(vl, pick%d);\n    EACH_LANE() {\n", number);
     print_some_values(text, trace, "        ", needed);
     text_add(text, "        LANE(pick%d) = t%d;\n    }\n", number, pick->value->number);
-    if (pick->variable->motion == STILL) /* Any live lane has it. */
-        text_add(text, "    idx q%d = 0;\n    FOR_LANES(%s) q%d = (idx)pick%d[lane];\n", number,
-                 live_lanes(trace, pick->bound), number, number);
+    if (variable->motion == STILL) /* Any live lane has it. */
+        text_add(text,
+                 "    idx q%d = 0;\n    FOR_LANES(%s) q%d = safe_index(pick%d[lane], %" PRId64
+                 ");\n",
+                 number, live_lanes(trace, pick->bound), number, number, pick->extent);
 }
 
 static void print_indices(Emitter *emitter, const Trace *trace, int stage) {

@@ -158,22 +158,23 @@ static const Value *compute_concat(Trace *trace, const Node *concat, const Point
     return value ? value : constant(trace, concat->dtype, (Scalar){0});
 }
 
-static const Value *limited(Trace *trace, Op op, const Value *value, int64_t limit) {
-    const Value *args[3] = {value, constant(trace, I64, (Scalar){.integer = limit})};
-    return operation(trace, op, I64, args);
+static const Index *picked(Trace *trace, const Value *value, const Bound *bound, int64_t extent) {
+    for (int i = 0; i < trace->picks.count; i++) {
+        const Pick *known = &trace->picks.items[i];
+        if (known->value == value && known->bound == bound && known->extent == extent)
+            return known->index;
+    }
+    const Index *index = index_pick(&trace->indexer, extent, value->differs_by_lane);
+    PUSH(trace->indexer.arena, trace->picks, (Pick){value, bound, extent, index});
+    return index;
 }
 
 static const Value *compute_gather(Trace *trace, const Node *gather, const Point *point,
                                    const Bound *bound) {
     Point inner = *point;
-    for (int i = 0, axis = gather->shape.rank; i < gather->axes; i++, axis++) {
-        const int64_t extent = gather->args[0]->shape.dim[axis];
-        const Value *place = evaluate(trace, gather->args[1 + i], point, bound);
-        place = limited(trace, OP_MAX, limited(trace, OP_MIN, place, extent - 1), 0);
-        inner.at[axis] = index_pick(&trace->indexer, extent, place->differs_by_lane);
-        PUSH(trace->indexer.arena, trace->picks,
-             (Pick){place, bound, inner.at[axis]->term[0].variable});
-    }
+    for (int i = 0, axis = gather->shape.rank; i < gather->axes; i++, axis++)
+        inner.at[axis] = picked(trace, evaluate(trace, gather->args[1 + i], point, bound), bound,
+                                gather->args[0]->shape.dim[axis]);
     return evaluate(trace, gather->args[0], &inner, bound);
 }
 

@@ -59,7 +59,8 @@ typedef struct Value {
 typedef struct Pick {
     const Value *value;
     const Bound *bound;
-    const Variable *variable;
+    int64_t extent;
+    const Index *index;
 } Pick;
 
 /* A value that a hook leaves in one of the template's arrays. */

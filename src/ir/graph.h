@@ -130,7 +130,7 @@ Node *ir_ternary(Graph *graph, Op op, Node *a, Node *b, Node *c);
 Node *ir_concat(Graph *graph, Node *const *parts, int count, int axis);
 
 /* x[i..., indices[0][i...], indices[1][i...]...], where each index is I64 and has the shape of x's
- * leading axes. It is clamped to its axis, so refusing a wrong one is left to a Check. */
+ * leading axes. One outside its axis is taken as 0, so refusing it is left to a Check. */
 Node *ir_gather(Graph *graph, Node *x, Node *const *indices, int axes);
 
 /* These three take BOOL (max and min only), I64, F32 or F64: the type that they accumulate in. */

@@ -3,7 +3,6 @@
  * double's precision, and only its range is imposed on them; other types round or wrap. */
 #include "ir/inspect.h"
 
-#include "base/integers.h"
 #include "ir/evaluate.h"
 
 #include <math.h>
@@ -146,7 +145,7 @@ static void run_gather(Interpreter *interpreter, const Node *node, Scalar *out) 
     for (int64_t at = 0; at < node_elements(node); at++, advance(&index, &node->shape, &axes)) {
         for (int i = 0, axis = axes.count; i < node->axes; i++, axis++) {
             const int64_t place = values_of(interpreter, node->args[1 + i])[at].integer;
-            index.at[axis] = max_of(0, min_of(place, source.node->shape.dim[axis] - 1));
+            index.at[axis] = place >= 0 && place < source.node->shape.dim[axis] ? place : 0;
         }
         out[at] = read_one(&source, &index);
     }

@@ -522,7 +522,7 @@ static Node *looked_up(Case *c, Node *table, Node *rows) {
     return ir_gather(c->graph, ir_spread(c->graph, table, choices, AXES(2, 1)), &rows, 1);
 }
 
-/* Indices run from -9 to 9, so many are out of range and must be clamped. */
+/* Indices run from -9 to 9, so many are out of range. */
 void check_gathers(const Device *device) {
     Case *c = case_start("rows in a map, a reduce, a scan and both ends of a product");
     Graph *g = c->graph;

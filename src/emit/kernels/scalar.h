@@ -129,6 +129,11 @@ INLINE bool is_within(idx index, idx extent) {
     return (unsigned_idx)index < (unsigned_idx)extent;
 }
 
+/* An index from the data, or 0 if it is outside its axis. */
+INLINE idx safe_index(i64 index, i64 extent) {
+    return (u64)index < (u64)extent ? (idx)index : 0;
+}
+
 /* The first `count` of `lanes` lanes: none if it is negative, all if it is larger. */
 INLINE lanes_t first_lanes(idx count, int lanes) {
     return (lanes_t)((1ULL << (count < 0 ? 0 : count > lanes ? lanes : count)) - 1);
