@@ -125,13 +125,14 @@ int64_t even_block(int64_t extent, int64_t limit, int64_t multiple) {
 }
 
 /* A core starts two multiply-adds and two loads in a cycle, and needs eight sums in flight. The
- * last term prefers the tile that loads less where nothing else differs. */
-static double tile_cycles(Tile tile) {
+ * small terms prefer the tile that loads less, above all from L2, and that writes whole lines. */
+static double tile_cycles(Tile tile, bool splits_lines) {
     const int sums = tile.rows * tile.vectors, loads = tile.rows + tile.vectors;
-    return (double)max_of(max_of(sums, loads), 8) / 2 + 0.1 * loads + 0.1 * tile.vectors;
+    return (double)max_of(max_of(sums, loads), 8) / 2 +
+           0.1 * (loads + tile.vectors + 2 * splits_lines);
 }
 
-Tile best_tile(const Scheduler *s, int64_t rows, int64_t columns) {
+Tile best_tile(const Scheduler *s, int64_t rows, int64_t columns, bool is_stored) {
     enum { MOST_ROWS = 10, MOST_VECTORS = 8 };
     Tile best = {1, 1};
     double least = INFINITY;
@@ -140,8 +141,10 @@ Tile best_tile(const Scheduler *s, int64_t rows, int64_t columns) {
             /* Beside the sums, a row of b and one value of a. */
             if ((tile.rows + 1) * tile.vectors + 1 > s->target->isa->registers)
                 break;
-            const double cycles = (double)ceil_div(rows, tile.rows) * tile_cycles(tile) *
-                                  (double)ceil_div(columns, (int64_t)tile.vectors * s->lanes);
+            const double cycles =
+                (double)ceil_div(rows, tile.rows) *
+                tile_cycles(tile, is_stored && tile.vectors * s->lanes % LINE_FLOATS) *
+                (double)ceil_div(columns, (int64_t)tile.vectors * s->lanes);
             if (cycles < least)
                 best = tile, least = cycles;
         }

@@ -97,7 +97,8 @@ typedef struct Tile {
     int rows, vectors;
 } Tile;
 
-/* The tile that computes [rows, columns] soonest, counting what it wastes at the edges. */
-Tile best_tile(const Scheduler *s, int64_t rows, int64_t columns);
+/* The tile that computes [rows, columns] soonest, counting what it wastes at the edges. One
+ * whose rows go straight to memory (`is_stored`) had better fill whole cache lines. */
+Tile best_tile(const Scheduler *s, int64_t rows, int64_t columns, bool is_stored);
 
 #endif

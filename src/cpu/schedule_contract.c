@@ -164,7 +164,7 @@ static bool cut_tasks(const Matmul *p, Blocks *b) {
 
 static Blocks blocks_of(const Scheduler *s, const Matmul *p) {
     const int64_t l2_floats = s->target->l2_bytes / 4;
-    Blocks b = {.tile = best_tile(s, p->m, p->n), .a_in_place = is_narrow(s, p)};
+    Blocks b = {.tile = best_tile(s, p->m, p->n, true), .a_in_place = is_narrow(s, p)};
     b.row_multiple = b.tile.rows;
     while (!p->a.along_k && b.row_multiple % s->lanes)
         b.row_multiple += b.tile.rows;
@@ -189,23 +189,25 @@ static void schedule_packed(Scheduler *s, const Matmul *p) {
     const Blocks b = blocks_of(s, p);
     const int64_t strip_tiles = b.mc / b.tile.rows * (b.nc / b.nr);
     const int64_t task_tiles = b.task_rows / b.tile.rows * (b.nc / b.nr);
+    const bool rows_align = p->c.length % LINE_FLOATS == 0;
     const bool b_is_kept = b.kc == p->k && b.task_rows < p->m;
     const bool prefetch_a = !b.a_in_place && worth_prefetching(s, p, p->a);
     const bool prefetch_b = !b_is_kept && worth_prefetching(s, p, p->b);
     CONSTANTS(
         s, {"MR", b.tile.rows}, {"NR_VECTORS", b.tile.vectors}, {"KC", b.kc}, {"MC", b.mc},
         {"NC", b.nc}, {"TASK_ROWS", b.task_rows}, {"A_IN_PLACE", b.a_in_place},
+        {"PREFETCH_C", !rows_align && comes_from_memory(s, NULL)},
         {"TASKS_PER_CLAIM", tasks_per_claim(s, task_count(p, &b))},
         {"PREFETCH_A_LINES", prefetch_a ? ceil_div(p->a.along_k ? b.mc : b.kc, strip_tiles) : 0},
         {"PREFETCH_B_LINES", prefetch_b ? ceil_div(p->b.along_k ? b.nc : b.kc, task_tiles) : 0},
         {"SHORT_EPILOGUE", store_cost(s) <= SHORT_EPILOGUE_COST &&
                                p->c.cost <= 2 * lane_fit(s->emitter, NULL, (Axes){0}).cost});
     const int64_t a_floats = (b.a_in_place ? 1 : b.mc + s->lanes) * (b.kc + 3LL * s->lanes);
-    add_scratch(s, 4 * (a_floats + b.nc * (b.kc + 2 + (p->k > b.kc ? b.task_rows : 0))),
-                s->threads);
+    const int64_t sums = p->k > b.kc ? b.task_rows * b.nc : b.tile.rows * b.nr;
+    add_scratch(s, 4 * (a_floats + b.nc * (b.kc + 1) + sums + s->lanes), s->threads);
     emit_matmul(s, p, b.a_in_place);
     add_launch(s, b.a_in_place ? "contract, narrow" : "contract, packed", "contract_packed.c",
-               p->c.length);
+               rows_align ? p->c.length : 0);
 }
 
 static bool schedule_matmul(Scheduler *s) {

@@ -18,8 +18,8 @@ void cpu_schedule_loop(Scheduler *s) {
     const bool weights_fit = 4 * width * width * cell->gates <= s->target->l2_bytes * 3 / 4;
     const bool by_columns = column_threads > 1 && (!weights_fit || batch < 2 * column_threads);
     s->threads = (int)(by_columns ? column_threads : min_of(s->threads, batch));
-    const Tile tile = by_columns ? best_tile(s, batch, ceil_div(width, s->threads))
-                                 : best_tile(s, ceil_div(batch, s->threads), width);
+    const Tile tile = by_columns ? best_tile(s, batch, ceil_div(width, s->threads), false)
+                                 : best_tile(s, ceil_div(batch, s->threads), width, false);
 
     Node *weight = cell->gates ? loop->args[cell->states + cell->feeds] : NULL;
     const bool along_k = weight && lane_fit(s->emitter, weight, AXES(0)).cost <

@@ -3,7 +3,8 @@
 enum {
     CARRY_BYTES_PER_LANE = 32, /* kernels/carry.h checks it. */
     SCAN_COST = 8,
-    GROUPED_COST = 64,
+    GROUP_VECTORS = 8,
+    GROUPED_COST = 64, /* Heavier hooks would take too long to compile a group at a time. */
     STRIP_VECTORS = 128,
 };
 
@@ -51,10 +52,8 @@ void cpu_schedule_scan(Scheduler *s) {
 
     const int hook_cost = load_cost(s, x) + store_cost(s);
     choose_threads(s, (double)node_elements(x) / s->lanes * (hook_cost + SCAN_COST));
-    CONSTANTS(
-        s,
-        {"GROUP", x->dtype == F32 && hook_cost <= GROUPED_COST ? s->target->isa->registers / 4 : 1},
-        {"PREFETCH", comes_from_memory(s, x)});
+    CONSTANTS(s, {"GROUP", x->dtype == F32 && hook_cost <= GROUPED_COST ? GROUP_VECTORS : 1},
+              {"PREFETCH", comes_from_memory(s, x)});
     emit_reducer(s->emitter, scan);
     if (cost_along < cost_across)
         scan_rows(s, x, others, scan->axis);

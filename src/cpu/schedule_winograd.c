@@ -33,7 +33,7 @@ static double cost_along(const Scheduler *s, const Convolution *c, int image_axi
 }
 
 static void size_along_rows(const Scheduler *s, Winograd *w) {
-    w->tile = best_tile(s, w->filters, w->patches);
+    w->tile = best_tile(s, w->filters, w->patches, false);
     const int64_t nr = (int64_t)w->tile.vectors * s->lanes;
     const int64_t v_bytes = PLANE_BYTES * (w->channels * nr + s->lanes);
     w->mc =
@@ -45,7 +45,7 @@ static void size_along_rows(const Scheduler *s, Winograd *w) {
 }
 
 static void size_along_channels(const Scheduler *s, Winograd *w) {
-    w->tile = best_tile(s, w->patches, w->filters);
+    w->tile = best_tile(s, w->patches, w->filters, true);
     const int64_t nr = (int64_t)w->tile.vectors * s->lanes;
     w->filter_bytes = PLANE_BYTES * ceil_div(w->filters, nr) * (w->channels * nr + s->lanes);
     const int64_t rows = w->filter_bytes <= s->target->l2_bytes / 2 ? 1 : SHARING_ROWS;
@@ -94,7 +94,9 @@ bool cpu_schedule_winograd(Scheduler *s) {
         w.patches_across = round_up(w.patches_across, s->lanes);
     w.patches = w.images * ceil_div(height, 2) * w.patches_across;
     (w.channels_last ? size_along_channels : size_along_rows)(s, &w);
-    if (w.patches < FEWEST_PATCHES || w.filter_bytes > LARGEST_FILTER_BYTES)
+    const bool filters_fit = w.filter_bytes <= s->target->l2_bytes;
+    if (w.patches < (filters_fit ? FEWEST_PATCHES : 3 * FEWEST_PATCHES) ||
+        w.filter_bytes > LARGEST_FILTER_BYTES)
         return false;
 
     CONSTANTS(s, {"IMAGES", w.images}, {"CHANNELS", w.channels}, {"FILTERS", w.filters},
@@ -109,7 +111,8 @@ bool cpu_schedule_winograd(Scheduler *s) {
                  plan_add_buffer(s->emitter->schedule->plan, w.filter_bytes));
     emit_hooks(s, &w);
     if (w.channels_last)
-        add_launch(s, "contract, Winograd along channels", "winograd_channels.c", w.filters);
+        add_launch(s, "contract, Winograd along channels", "winograd_channels.c",
+                   (w.filters | (int64_t)w.tile.vectors * s->lanes) % LINE_FLOATS ? 0 : w.filters);
     else
         add_launch(s, "contract, Winograd along rows", "winograd_rows.c", 0);
     return true;

@@ -593,5 +593,6 @@ void check_large_outputs(const Device *device) {
     add_output(c, x);
     check(c, device);
     check_scan(device, REDUCE_SUM, F32, shape, 1, true);
-    check_matmul(device, F32, (MatmulCase){1, shape.dim[0], shape.dim[1], 2});
+    check_matmul(device, F32, (MatmulCase){1, 1030, 4096, 2});
+    check_matmul(device, F32, (MatmulCase){1, 1030, 1101, 2});
 }

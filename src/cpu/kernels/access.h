@@ -12,6 +12,7 @@ typedef struct Call {
     bool prefetches;
 } Call;
 
+#define PLAIN(args_) (&(const Call){*(args_), false}.args)
 #define PREFETCHING(args_) (&(const Call){*(args_), true}.args)
 
 INLINE bool is_prefetching(const Args *args) {
@@ -24,9 +25,9 @@ INLINE bool is_prefetching(const Args *args) {
 
 INLINE void prefetch(const char *p, int size, idx stride) {
     if (stride == 1 || stride == -1 || stride == 2)
-        __builtin_prefetch(p);
+        fetch_line(p);
     if (stride == 2 && size * LANES >= 64)
-        __builtin_prefetch(p + 64);
+        fetch_line(p + 64);
 }
 
 /* Where every access runs backwards, a template may take the lanes in the order that memory has

@@ -15,11 +15,12 @@
 #define DEPTH_BLOCKS blocks_in(K, KC)
 #define PANEL_FLOATS (KC * NR + LANES)
 
-/* One thread's. The rows of a have room for the slack that packing needs. */
+/* One thread's. Packing writes, and storing reads, up to a vector past the end of a row. */
 typedef struct Scratch {
     float a[A_IN_PLACE ? 1 : MC + LANES][KC + 3 * LANES - KC % LANES];
     float b[NC / NR][PANEL_FLOATS];
-    float sums[K > KC ? TASK_ROWS / MR : 1][NC / NR][K > KC ? MR *NR : LANES];
+    float sums[K > KC ? TASK_ROWS / MR : 1][K > KC ? NC / NR : 1][MR * NR];
+    float slack[LANES];
 } Scratch;
 
 _Static_assert(sizeof(Scratch) <= SCRATCH_BYTES, "the schedule has reserved too little");
@@ -70,7 +71,7 @@ INLINE void pack_b(const Args *args, Scratch *scratch, idx batch, Range depths, 
         pack_lines(args, b_source(batch, depths, columns), to);
 }
 
-INLINE void store_tile(const Args *args, idx batch, idx row, idx column, const Tile *tile) {
+INLINE void store_tile(const Args *args, idx batch, idx row, idx column, const float *sums) {
     const idx run = column / C_RUN, at = column % C_RUN;
     if (SHORT_EPILOGUE && row + MR <= M && at + NR <= C_RUN) {
         UNROLL
@@ -78,12 +79,10 @@ INLINE void store_tile(const Args *args, idx batch, idx row, idx column, const T
             UNROLL
             for (idx j = 0; j < NR_VECTORS; j++)
                 store(args, batch, row + i, run, at + j * LANES, ALL_LANES,
-                      (const float *)&tile->sums[i][j]);
+                      &sums[i * NR + j * LANES]);
         }
         return;
     }
-    _Alignas(vf) float sums[MR * NR + LANES];
-    write_tile(sums, NR, tile);
     const Range columns = {column, least(column + NR, N)};
     NO_UNROLL
     for (idx i = 0; i < least(MR, M - row); i++)
@@ -92,19 +91,32 @@ INLINE void store_tile(const Args *args, idx batch, idx row, idx column, const T
                   &sums[i * NR + piece.offset]);
 }
 
+/* Stores that cannot stream would otherwise wait for each line to be read. */
+INLINE void prefetch_tile(const Args *args, idx batch, idx row, idx column) {
+    const float unused[LANES] = {0};
+    UNROLL
+    for (idx i = 0; i < MR; i++)
+        for (idx j = 0; j < NR; j += LINE_FLOATS)
+            store(PREFETCHING(args), batch, row + i, column / C_RUN, column % C_RUN + j, ALL_LANES,
+                  unused);
+}
+
 /* Here the hook has no lanes: it repeats one element in all of them. */
-INLINE void multiply_in_place(const Args *args, Tile *tile, idx batch, idx row, Range depths,
-                              const float *panel) {
-    clear_tile(tile);
-    for (idx k = depths.first; k < depths.end; k++, panel += NR) {
+MICROKERNEL void multiply_in_place(Args pointers, float *c, idx batch, idx row, Range depths,
+                                   const float *b) {
+    const Args *const args = PLAIN(&pointers);
+    Tile tile;
+    clear_tile(&tile);
+    for (idx k = depths.first; k < depths.end; k++, b += NR) {
         UNROLL
         for (int i = 0; i < MR; i++) {
             vf a_value;
             load_a(args, batch, M % MR ? least(row + i, M - 1) : row + i, 0, 0, k, ALL_LANES,
                    (float *)&a_value);
-            add_to_row(tile, i, a_value, panel);
+            add_to_row(&tile, i, a_value, b);
         }
     }
+    write_tile(c, NR, K > KC && depths.first > 0, &tile);
 }
 
 /* The blocks that will be packed next. A few of their lines are fetched before each tile. */
@@ -118,22 +130,18 @@ INLINE void multiply_block(const Args *args, Scratch *scratch, Task task, Range 
         for (idx panel = 0; panel * NR < range_size(task.columns); panel++) {
             prefetch_lines(args, &coming->a, PREFETCH_A_LINES);
             prefetch_lines(args, &coming->b, PREFETCH_B_LINES);
-            Tile tile;
+            const idx column = task.columns.first + panel * NR;
+            if (PREFETCH_C && depths.end == K)
+                prefetch_tile(args, task.batch, row, column + NR);
+            float *const sums =
+                K > KC ? scratch->sums[(row - task.rows.first) / MR][panel] : scratch->sums[0][0];
             if (A_IN_PLACE)
-                multiply_in_place(args, &tile, task.batch, row, depths, scratch->b[panel]);
+                multiply_in_place(*args, sums, task.batch, row, depths, scratch->b[panel]);
             else
-                multiply_tile(&tile, scratch->a[row - rows.first], A_STRIDE, scratch->b[panel],
-                              K % KC ? range_size(depths) : KC);
-            if (DEPTH_BLOCKS > 1) {
-                float *const sums = scratch->sums[(row - task.rows.first) / MR][panel];
-                if (depths.first > 0)
-                    add_to_tile(&tile, sums, NR);
-                if (depths.end < K) {
-                    write_tile(sums, NR, &tile);
-                    continue;
-                }
-            }
-            store_tile(args, task.batch, row, task.columns.first + panel * NR, &tile);
+                multiply_tile(sums, NR, K > KC && depths.first > 0, scratch->a[row - rows.first],
+                              A_STRIDE, scratch->b[panel], K % KC ? range_size(depths) : KC);
+            if (depths.end == K)
+                store_tile(args, task.batch, row, column, sums);
         }
     }
 }

@@ -52,13 +52,6 @@ INLINE void load_params(const Args *args, const Scratch *scratch, idx step, idx 
                   (float *)&params[STATES + feed]);
 }
 
-static __attribute__((noinline, unused)) void multiply_gate(float *gate, const float *operand,
-                                                            const float *weights) {
-    Tile tile;
-    multiply_tile(&tile, operand, STRIDE, weights, WIDTH);
-    write_tile(gate, STRIDE, &tile);
-}
-
 /* One thread's rows and columns. */
 typedef struct Part {
     Range rows, columns;
@@ -81,8 +74,9 @@ INLINE void run_stage(const Args *args, const Team *team, Scratch *scratch, Part
     for (int gate = STAGE_START(stage); gate < STAGE_START(stage + 1); gate++)
         for (idx column = part.columns.first; column < part.columns.end; column += NR)
             for (idx row = part.rows.first; row < part.rows.end; row += MR)
-                multiply_gate(&scratch->states_then_gates[STATES + gate][row][column], operand[row],
-                              scratch->weights[gate][column / NR]);
+                multiply_tile(&scratch->states_then_gates[STATES + gate][row][column], STRIDE,
+                              false, operand[row], STRIDE, scratch->weights[gate][column / NR],
+                              WIDTH);
 }
 
 INLINE void advance(const Args *args, Scratch *scratch, Part part, idx step) {

@@ -6,6 +6,9 @@
 
 #define NR ((idx)NR_VECTORS * LANES)
 
+/* A tile needs nearly every register, and amid other code a compiler may spill one of its sums. */
+#define MICROKERNEL static __attribute__((noinline, unused))
+
 typedef struct Tile {
     vf sums[MR][NR_VECTORS];
 } Tile;
@@ -22,32 +25,27 @@ INLINE void add_to_row(Tile *tile, int i, vf a_value, const float *b_row) {
         tile->sums[i][j] = v_fma(a_value, v_load(b_row + j * LANES), tile->sums[i][j]);
 }
 
-/* tile[i][j] = sum over k of a[i * a_stride + k] * b[k * NR + j] */
-INLINE void multiply_tile(Tile *tile, const float *a, idx a_stride, const float *b, idx depth) {
-    clear_tile(tile);
+INLINE void write_tile(float *c, idx c_stride, bool adds, const Tile *tile) {
+    UNROLL
+    for (int i = 0; i < MR * NR_VECTORS; i++) {
+        float *const to = c + i / NR_VECTORS * c_stride + (idx)(i % NR_VECTORS) * LANES;
+        const vf sum = tile->sums[i / NR_VECTORS][i % NR_VECTORS];
+        v_store(to, adds ? v_load(to) + sum : sum);
+    }
+}
+
+/* c[i, j] becomes, or if `adds` gains, the sum over k of a[i, k] * b[k * NR + j]. Each kernel
+ * passes constant strides, which the compiler carries in. */
+MICROKERNEL void multiply_tile(float *c, idx c_stride, bool adds, const float *a, idx a_stride,
+                               const float *b, idx depth) {
+    Tile tile;
+    clear_tile(&tile);
     for (idx k = 0; k < depth; k++) {
         UNROLL
         for (int i = 0; i < MR; i++)
-            add_to_row(tile, i, v_splat(a[i * a_stride + k]), b + k * NR);
+            add_to_row(&tile, i, v_splat(a[i * a_stride + k]), b + k * NR);
     }
-}
-
-INLINE void add_to_tile(Tile *tile, const float *from, idx stride) {
-    UNROLL
-    for (int i = 0; i < MR; i++) {
-        UNROLL
-        for (idx j = 0; j < NR_VECTORS; j++)
-            tile->sums[i][j] += v_load(from + i * stride + j * LANES);
-    }
-}
-
-INLINE void write_tile(float *to, idx stride, const Tile *tile) {
-    UNROLL
-    for (int i = 0; i < MR; i++) {
-        UNROLL
-        for (idx j = 0; j < NR_VECTORS; j++)
-            v_store(to + i * stride + j * LANES, tile->sums[i][j]);
-    }
+    write_tile(c, c_stride, adds, &tile);
 }
 
 #endif

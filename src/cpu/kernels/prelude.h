@@ -148,6 +148,8 @@ INLINE void clear(void *start, u64 bytes) {
     __builtin_memset(start, 0, bytes);
 }
 
+#define LINE_FLOATS 16 /* In a cache line. */
+
 /* How many elements ahead a sequential read is prefetched. */
 #define PREFETCH_DISTANCE 512
 
@@ -159,8 +161,7 @@ INLINE void wait_for(const Team *team) {
 INLINE void run(const Args *args, const Team *team);
 
 void balun_kernel(const Args *args, const Team *team) {
-    const Call call = {*args, false};
-    run(&call.args, team);
+    run(PLAIN(args), team);
     if (STREAMING)
         end_streaming();
 }

@@ -114,7 +114,12 @@ INLINE vf v_reverse(vf x) {
 
 /* The even (0) or odd (1) lanes of a followed by b. */
 INLINE vf v_unzip(vf a, vf b, int parity) {
+#if AVX2 /* GCC would take three slower shuffles. */
+    const vf in_halves = v_shuffle(a, b, (vi){0, 2, 8, 10, 4, 6, 12, 14} + parity);
+    return (vf)__builtin_ia32_permdf256((VECTOR_OF(double, 4))in_halves, 0xd8);
+#else
     return v_shuffle(a, b, 2 * LANE_NUMBERS + parity);
+#endif
 }
 
 /* The first (0) or second (1) half of a[0], b[0], a[1], b[1]... */
@@ -200,6 +205,15 @@ INLINE void v_stream(float *p, vf x) {
     __asm__("vmovntps %1, %0" : "=m"(*(vf *)p) : "v"(x));
 #else
     v_store(p, x);
+#endif
+}
+
+/* GCC deletes a loop that holds nothing but its own builtin for this. */
+INLINE void fetch_line(const void *p) {
+#if defined(__x86_64__)
+    __asm__ volatile("prefetcht0 %0" : : "m"(*(const char *)p));
+#else
+    __asm__ volatile("prfm pldl1keep, [%0]" : : "r"(p));
 #endif
 }
 

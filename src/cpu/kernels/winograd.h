@@ -66,11 +66,8 @@ INLINE void transform_pixels(vf pixels[PLANES], float *to, idx plane_stride) {
         v_store(to + plane * plane_stride, pixels[plane]);
 }
 
-static __attribute__((noinline)) void multiply_plane(float *m, const float *left,
-                                                     const float *right) {
-    Tile tile;
-    multiply_tile(&tile, left, CHANNEL_STRIDE, right, CHANNELS);
-    write_tile(m, NR, &tile);
+INLINE void multiply_plane(float *m, const float *left, const float *right) {
+    multiply_tile(m, NR, false, left, CHANNEL_STRIDE, right, CHANNELS);
 }
 
 /* A patch's four outputs, row by row. */
@@ -99,7 +96,7 @@ typedef struct Outputs {
 } Outputs;
 
 static __attribute__((noinline, cold)) vf convolve_directly(Args pointers, Outputs at) {
-    const Args *const args = &(const Call){pointers, false}.args;
+    const Args *const args = PLAIN(&pointers);
     vf sum = v_splat(0);
     for (idx channel = 0; channel < CHANNELS && at.live; channel++) {
         for (int tap = 0; tap < 9; tap++) {

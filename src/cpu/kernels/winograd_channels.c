@@ -55,7 +55,7 @@ INLINE void prefetch_pixels(const Args *args, Range patches) {
     for (idx patch = patches.first; patch < patches.end; patch++) {
         const Outputs corner = corner_of(patch);
         for (int i = 0; i < 4; i++)
-            for (idx channel = 0; channel < CHANNELS; channel += LANES)
+            for (idx channel = 0; channel < CHANNELS; channel += LINE_FLOATS)
                 load_image(PREFETCHING(args), corner.image, channel, corner.y + 2 + i / 2,
                            corner.x + 2 + i % 2, ALL_LANES, unused);
     }

@@ -79,7 +79,7 @@ INLINE void prefetch_outputs(const Args *args, const Spans *spans, idx first_fil
     const float unused[LANES] = {0};
     for (idx row = rows.first; row < rows.end; row++)
         for (const Span *span = spans->at; span < spans->at + spans->count; span++)
-            for (idx x = span->x; x < span->x + span->width; x += LANES)
+            for (idx x = span->x; x < span->x + span->width; x += LINE_FLOATS)
                 store(PREFETCHING(args), span->image, first_filter + row / 2, span->y + row % 2, x,
                       ALL_LANES, unused);
 }
@@ -88,7 +88,7 @@ INLINE void prefetch_pixels(const Args *args, const Spans *spans, Range rows) {
     float unused[LANES];
     for (idx row = rows.first; row < rows.end; row++)
         for (const Span *span = spans->at; span < spans->at + spans->count; span++)
-            for (idx x = span->x; x < span->x + span->width + 2; x += LANES)
+            for (idx x = span->x; x < span->x + span->width + 2; x += LINE_FLOATS)
                 load_image(PREFETCHING(args), span->image, row / 4, span->y + row % 4, x, ALL_LANES,
                            unused);
 }
