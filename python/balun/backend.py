@@ -9,11 +9,15 @@ from torch import fx
 from torch._decomp import get_decompositions
 from torch._dynamo.backends.common import aot_autograd
 from torch._guards import TracingContext
+from torch._prims_common import suggest_memory_format
+from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from balun import _core
 from balun.options import Options
 from balun.partition import compile_graph
 from balun.recording import Fallback, note_fallbacks
+
+aten = torch.ops.aten
 
 # Operators that the C library lacks, but that PyTorch can spell with ones that it has. Every other
 # is kept whole, for the library to lower or decline.
@@ -28,9 +32,34 @@ DECOMPOSED = """
     diag_embed dist linalg_cross im2col vdot
     logit_backward binary_cross_entropy_backward _prelu_kernel_backward
 """
-DECOMPOSITIONS: Any = get_decompositions(
-    [getattr(torch.ops.aten, name) for name in DECOMPOSED.split()]
-)
+DECOMPOSITIONS: Any = get_decompositions([getattr(aten, name) for name in DECOMPOSED.split()])
+
+
+def keep_channels_last(operator: Any, position: int) -> None:
+    """Give the first result the layout of one argument, as eager does on the CPU. PyTorch's
+    tracing would make it contiguous."""
+    usual = DECOMPOSITIONS.get(operator, lambda *_: NotImplemented)
+
+    def decompose(*arguments: Any) -> Any:
+        x = arguments[position]
+        layout = suggest_memory_format(x)
+        if not x.is_cpu or layout == torch.contiguous_format:
+            return usual(*arguments)
+        x = x.clone(memory_format=torch.contiguous_format)
+        results, structure = tree_flatten(
+            operator(*arguments[:position], x, *arguments[position + 1 :])
+        )
+        if results[0] is not None:
+            results[0] = results[0].contiguous(memory_format=layout)
+        return tree_unflatten(results, structure)
+
+    DECOMPOSITIONS[operator] = decompose
+
+
+keep_channels_last(aten.native_group_norm.default, 0)
+keep_channels_last(aten.native_group_norm_backward.default, 1)
+keep_channels_last(aten.reflection_pad3d.default, 0)
+keep_channels_last(aten.replication_pad3d.default, 0)
 
 
 def backend(

@@ -12,6 +12,7 @@ from torch.testing import assert_close
 
 import balun
 from balun import _core, segment
+from balun.tools.correctness import assert_right
 
 
 def interpreted(function, strict=True, **keywords):
@@ -132,6 +133,18 @@ def test_random_operators_match_eager_under_one_seed():
 def test_tensors_beyond_balun_give_eagers_answer(make):
     x = make()
     assert_close(interpreted(lambda x: (x * 2).abs() + x, strict=False)(x), (x * 2).abs() + x)
+
+
+@pytest.mark.parametrize(
+    "shape", [(2, 4, 3, 5), (2, 4, 3, 5, 2), (2, 4, 1, 1), (2, 1, 3, 5), (2, 1, 3, 5, 2)]
+)
+def test_channels_last_survives_where_it_does_in_eager(shape):
+    def f(x):
+        y = F.group_norm(x, 1)
+        return [y, y + 1, F.pad(x, (0, 0, 0, 0, 0, 1), "replicate")]
+
+    x = torch.randn(shape[0], *shape[2:], shape[1]).movedim(-1, 1)
+    assert_right(f, interpreted(f), x)
 
 
 def test_sizes_that_depend_on_data():

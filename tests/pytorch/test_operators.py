@@ -5,6 +5,7 @@ programs through the back ends instead, which takes a minute or two.
 """
 
 import os
+from functools import partial
 
 import pytest
 import torch
@@ -376,6 +377,24 @@ def test_pools(check, axes):
 
     x = torch.randn(2, 2, *(8, 6, 7)[:axes])
     check(f, x, x.masked_fill(x < 1, -INF))
+
+
+def test_attention_in_the_forms_that_cuda_takes():
+    """Traced on the CPU, where only Balun can run them."""
+
+    def f(q, k, v, bias):
+        return [
+            aten._scaled_dot_product_flash_attention(q, k, v, 0.0, True, scale=0.2)[0],
+            aten._scaled_dot_product_efficient_attention(q, k, v, bias, False, 0.0, True)[0],
+            aten._scaled_dot_product_cudnn_attention(q, k, v, bias, False, scale=0.3)[0],
+        ]
+
+    q, k, v, bias = (torch.randn(2, 3, 8, 8) for _ in range(4))
+    attend = partial(F.scaled_dot_product_attention, q, k, v)
+    causal = torch.full((8, 8), -INF).triu(1)
+    expected = [attend(causal, scale=0.2), attend(bias + causal), attend(bias, scale=0.3)]
+    compiled = torch.compile(f, backend="balun", options={"strict": True, "reference": True})
+    torch.testing.assert_close(compiled(q, k, v, bias), expected)
 
 
 def test_max_pool_points_to_the_first_tie_but_the_last_nan(check):
