@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import fx
 from torch._ops import OpOverload
+from torch._subclasses.fake_tensor import unset_fake_temporarily
 
 from balun import _core
 from balun.options import Options
@@ -145,8 +146,24 @@ class Partition:
         return self.outer.call_function(segment.dispatch, tuple(arguments))
 
 
+def move_literals(module: fx.GraphModule) -> None:
+    """``x[i] = 7`` makes the 7 a CPU tensor, wherever x is. It becomes a fill on x's device."""
+    aten = torch.ops.aten
+    for node in module.graph.find_nodes(op="call_function", target=aten.lift_fresh_copy.default):
+        source, traced = node.args[0], node.meta["val"]
+        devices = {getattr(user.meta.get("val"), "device", traced.device) for user in node.users}
+        if source.op != "get_attr" or traced.dim() or len(devices) != 1 or traced.device in devices:
+            continue
+        with unset_fake_temporarily():
+            value = getattr(module, source.target).item()
+        node.target, node.args = aten.full.default, ([], value)
+        node.kwargs = {"dtype": traced.dtype, "device": devices.pop()}
+        node.meta["val"] = traced.new_empty((), **node.kwargs)
+
+
 def compile_graph(options: Options, module: fx.GraphModule, _: Any) -> Callable[[list[Any]], Any]:
     with compiling():
+        move_literals(module)
         partition = Partition(options, module.graph)
         forward = fx.GraphModule(module, partition.outer).forward
     fallbacks = partition.fallbacks

@@ -49,8 +49,12 @@ bool find_geometry(const Matmul *matmul, int sides, Geometry *geometry) {
     geometry->k_lanes = in_fours ? 4 : 1;
     geometry->filters = axes_extent(product.n, shape);
     const LaneFit along_x = lane_fit(probe, NULL, geometry->x);
-    geometry->paired =
-        along_x.width > 1 && along_x.cost <= lane_fit(probe, NULL, last_of(product.n)).cost;
+    /* A short innermost axis of filters, as the phases of a transposed convolution, does not count.
+     */
+    const Axes inner = last_of(product.n);
+    const bool is_closer = along_x.cost <= lane_fit(probe, NULL, inner).cost;
+    geometry->turned = is_closer || axes_extent(inner, shape) < 8;
+    geometry->paired = is_closer && along_x.width > 1;
     return true;
 }
 

@@ -12,8 +12,15 @@ typedef struct Geometry {
     Axes images, y, x, k;
     int64_t image_count, extent[2], taps[2], k_length, filters;
     int k_lanes;
-    bool along_k, paired;
+    bool along_k;
+    bool turned; /* Whether results lie closer together along x than along the filters. */
+    bool paired; /* And can be stored two x at a time. */
 } Geometry;
+
+/* sizeof(Turntable<filters>), of kernels/turn.cuh. */
+static inline int64_t turntable_bytes(int64_t filters) {
+    return filters / 4 * 74 * 16;
+}
 
 bool has_windows(const Matmul *matmul);
 

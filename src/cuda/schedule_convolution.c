@@ -3,7 +3,7 @@
 #include "base/integers.h"
 #include "cuda/geometry.h"
 
-enum { STRIP = 64, LARGEST_CHUNK = 64, WIDEST_FILTER = 5 };
+enum { STRIP = 64, STRIPS = 2, MOST_CHANNELS = 128, WIDEST_FILTER = 5 };
 
 static Frame four_coordinates(const char *const names[4], const Axes axes[4], int lanes) {
     Frame frame = {.along = 3, .lanes = lanes, .loads_zeros = true};
@@ -12,17 +12,17 @@ static Frame four_coordinates(const char *const names[4], const Axes axes[4], in
     return frame;
 }
 
-static void emit_hooks(Emitter *emitter, const Convolution *convolution) {
+static void emit_hooks(Emitter *emitter, const Convolution *convolution, bool paired) {
     static const char *const pixel[] = {"image", "channel", "y", "x"};
     static const char *const weight[] = {"filter", "channel", "r", "s"};
     const Axes own[] = {AXES(0), AXES(1), AXES(2), AXES(3)};
     const Axes result[] = {convolution->i, convolution->o, convolution->y, convolution->x};
     Frame frame = four_coordinates(pixel, own, 1);
     emit_load_hook(emitter, "load_image", convolution->image, &frame);
-    emit_prefetch_hook(emitter, "prefetch_image", convolution->image, &frame);
     frame = four_coordinates(weight, own, 1);
     emit_load_hook(emitter, "load_filter", convolution->filter, &frame);
-    frame = four_coordinates(pixel, result, 2);
+    frame = four_coordinates(pixel, result, paired ? 2 : 4);
+    frame.along = paired ? 3 : 1;
     emit_store_hook(emitter, "store", &frame);
 }
 
@@ -31,7 +31,13 @@ static bool suits(const Convolution *convolution) {
     for (int side = 0; side < 2; side++)
         if (convolution->stride[side] != 1 || convolution->dilation[side] != 1)
             return false;
-    return filter[2] == 3 && filter[3] <= WIDEST_FILTER;
+    return filter[1] <= MOST_CHANNELS && filter[2] == 3 && filter[3] <= WIDEST_FILTER;
+}
+
+static int64_t shared_bytes_for(const int64_t *filter, int outputs) {
+    const int64_t channels = round_up(filter[1], 8);
+    const int64_t stage = max_of(channels * (STRIP + filter[3] - 1) * 4, turntable_bytes(outputs));
+    return STRIPS * (stage + 16) + outputs * channels * 3 * filter[3] * 4;
 }
 
 bool schedule_convolution(const Gpu *gpu, Schedule *schedule, const Kernel *kernel) {
@@ -41,23 +47,21 @@ bool schedule_convolution(const Gpu *gpu, Schedule *schedule, const Kernel *kern
         !suits(&convolution))
         return false;
     const int64_t *image = convolution.image->shape.dim, *filter = convolution.filter->shape.dim;
-    const int64_t chunks = ceil_div(filter[1], LARGEST_CHUNK);
-    const int64_t chunk = round_up(ceil_div(filter[1], chunks), 8);
-    const int consumers = tuned(gpu, "convolve_consumers", chunks == 1 ? 3 : 2);
-    const int64_t stages = consumers * chunks;
-    const int64_t ring_bytes = stages * (chunk * (STRIP + filter[3] - 1) * 4 + 16);
-    const int64_t bytes_per_filter = chunks * chunk * 3 * filter[3] * 4;
-    const bool takes_64 = filter[0] > 32 && ring_bytes + 64 * bytes_per_filter <= gpu->shared_bytes;
-    const int outputs = takes_64 ? 64 : 32;
-    const int64_t groups = ceil_div(filter[0], outputs);
-    const int64_t shared_bytes = ring_bytes + outputs * bytes_per_filter;
-    if (shared_bytes > gpu->shared_bytes || groups > gpu->multiprocessors)
+    const int outputs =
+        filter[0] > 32 && shared_bytes_for(filter, 64) <= gpu->shared_bytes ? 64 : 32;
+    const int64_t groups = ceil_div(filter[0], outputs),
+                  shared_bytes = shared_bytes_for(filter, outputs);
+    Emitter *emitter = emitter_start(schedule, kernel);
+    const LaneFit along_x = lane_fit(emitter, NULL, convolution.x);
+    const bool paired = along_x.width > 1;
+    if (shared_bytes > gpu->shared_bytes || groups > gpu->multiprocessors ||
+        along_x.cost > lane_fit(emitter, NULL, convolution.o).cost)
         return false;
 
     /* The widest band that wastes little: neither multiprocessors, nor the last band's strips. */
     const int64_t span = round_up(image[3], 2), workers = gpu->multiprocessors / groups;
-    const int64_t blocks_across = ceil_div(image[0] * span, (int64_t)STRIP * consumers);
-    int64_t band = min_of(4, workers);
+    const int64_t blocks_across = ceil_div(image[0] * span, (int64_t)STRIP * STRIPS);
+    int64_t band = min_of(6, workers);
     while (32 * (workers % band) > workers ||
            32 * (round_up(blocks_across, band) - blocks_across) > blocks_across)
         band--;
@@ -65,24 +69,22 @@ bool schedule_convolution(const Gpu *gpu, Schedule *schedule, const Kernel *kern
     const int64_t rows = ceil_div(blocks_across, band) * image[2];
     const int64_t gangs = min_of(workers / band, ceil_div(rows - 2, 2));
 
-    Emitter *emitter = emitter_start(schedule, kernel);
-    reserve_index(emitter, max_of(image[0] * span, rows * chunks * consumers));
+    reserve_index(emitter, max_of(image[0] * span, rows));
     emit_constant(emitter, "IMAGES", image[0]);
     emit_constant(emitter, "K", image[1]);
     emit_constant(emitter, "TF32", true);
     emit_constant(emitter, "GANGS", gangs);
-    emit_constant(emitter, "AHEAD", tuned(gpu, "ahead", 1));
+    emit_constant(emitter, "PAIRED", paired);
     emit_constant(emitter, "HEIGHT", image[2]);
     emit_constant(emitter, "WIDTH", image[3]);
     emit_constant(emitter, "FILTERS", filter[0]);
     emit_constant(emitter, "TAPS", filter[3]);
-    emit_constant(emitter, "OUTPUTS", outputs);
-    emit_constant(emitter, "CHUNK", chunk);
-    emit_constant(emitter, "STAGES", stages);
+    emit_constant(emitter, "TILE_FILTERS", outputs);
+    emit_constant(emitter, "STAGES", STRIPS);
     emit_constant(emitter, "BAND", band);
-    emit_hooks(emitter, &convolution);
+    emit_hooks(emitter, &convolution, paired);
     finish_launch(gpu, emitter, "convolve, TF32 on wgmma", "convolve_wgmma.cu",
-                  (Grid){gangs * band * groups, (1 + consumers) * WARPGROUP, shared_bytes});
+                  (Grid){gangs * band * groups, (1 + STRIPS) * WARPGROUP, shared_bytes});
     return true;
 }
 

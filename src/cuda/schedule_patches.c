@@ -45,13 +45,13 @@ static bool assess(const Matmul *matmul, Tiling *tiling) {
     tiling->restarts = !matmul->tf32 && slabs * turns * products > LONGEST_CHAIN;
     const int64_t registers = tiling->fragments * (tiling->filters / 2 * (1 + tiling->restarts) +
                                                    group_bytes(matmul) / 2 + 2) +
-                              in_flight * 3 / 2 + 64;
+                              in_flight * 3 / 2 + (geometry->turned ? 48 : 64);
     if (in_flight > MOST_IN_FLIGHT || registers > 255 || turns > MOST_TAPS)
         return false;
 
-    const int64_t period = geometry->sliding[1].stride * (geometry->paired ? 2 : 1);
-    const int64_t slots = rows * round_up(patch_extent(tiling, 1), period) | 1;
-    const int64_t patch_bytes = 2 * slots * groups * group_bytes(matmul);
+    const int64_t slots = rows * round_up(patch_extent(tiling, 1), geometry->sliding[1].stride) | 1;
+    const int64_t turntable = geometry->turned ? turntable_bytes(min_of(tiling->filters, 32)) : 0;
+    const int64_t patch_bytes = 2 * max_of(slots * groups * group_bytes(matmul), turntable);
     const int64_t slab_bytes = taps * groups * tiling->filters * group_bytes(matmul);
     const int64_t by_registers = min_of(512 / round_up(registers, 8), 4);
     const int64_t share = (gpu->shared_bytes + 1024) / by_registers - 1024;
@@ -70,7 +70,7 @@ static bool assess(const Matmul *matmul, Tiling *tiling) {
     const double segment = geometry->along_k ? 1 : 1 + 4.0 / (double)patch_extent(tiling, 1);
     const double fetching = (double)in_flight * (geometry->k_lanes == 4 ? 28 : 40) * segment +
                             (tiling->keeps_filters ? 0 : (double)slab_bytes / 100);
-    const double storing = tiling->fragments * tiling->filters * 20.0 * (1 + 8.0 / tiling->box[1]);
+    const double storing = tiling->fragments * tiling->filters * 20.0 * (1 + 16.0 / tiling->box[1]);
     const double per_tile = (double)slabs * (0.9 * multiplying + fetching + 100) + storing;
     tiling->boxes = ceil_div(geometry->image_count, tiling->images) *
                     ceil_div(geometry->extent[0], tiling->box[0]) *
@@ -144,6 +144,7 @@ static void launch(const Matmul *matmul, const Tiling *tiling) {
         {"FRAGMENTS", tiling->fragments},
         {"STEPS", tiling->steps},
         {"K_LANES", geometry->k_lanes},
+        {"TURNED", geometry->turned},
         {"PAIRED", geometry->paired},
         {"ALONG_K", geometry->along_k},
         {"KEEPS_FILTERS", tiling->keeps_filters},
@@ -154,7 +155,8 @@ static void launch(const Matmul *matmul, const Tiling *tiling) {
     emit_constants(emitter, constants, COUNT_OF(constants));
     emit_scratch(emitter, "PACKED", packed);
 
-    emit_geometry(emitter, geometry, geometry->k_lanes, 2);
+    emit_geometry(emitter, geometry, geometry->k_lanes,
+                  geometry->turned && !geometry->paired ? 4 : 2);
     const char *variant = formatted(
         matmul->schedule->plan->arena,
         "contract by patches, %s on %s: %d filters, %dx%dx%d positions, %dx%d taps of %d k, %d "

@@ -81,9 +81,6 @@ void emit_scratch(Emitter *emitter, const char *name, int buffer);
 /* The frame's axes are those of `node`, which may be a new view or map of the kernel's operands. */
 void emit_load_hook(Emitter *emitter, const char *name, Node *node, const Frame *frame);
 
-/* A hook with no result, that asks for the memory which a load hook would read most of. */
-void emit_prefetch_hook(Emitter *emitter, const char *name, Node *node, const Frame *frame);
-
 /* The frame's axes are those of the kernel's root. */
 void emit_store_hook(Emitter *emitter, const char *name, const Frame *frame);
 

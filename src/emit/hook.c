@@ -380,23 +380,6 @@ void emit_load_hook(Emitter *emitter, const char *name, Node *node, const Frame 
                trace_load(scratch, plan, node, frame));
 }
 
-void emit_prefetch_hook(Emitter *emitter, const char *name, Node *node, const Frame *frame) {
-    const Plan *plan = emitter->schedule->plan;
-    const Trace *trace = trace_load(arena_scratch(plan->arena), plan, node, frame);
-    print_signature(&emitter->hooks, name, frame, "");
-    print_indices(emitter, trace, 0);
-    for (int i = 0; i < trace->accesses.count; i++) {
-        const Access *access = trace->accesses.items[i];
-        if (!access->place || access->stage > 0 || !index_is_regular(access->index) ||
-            16 * node_elements(access->node) < node_elements(node))
-            continue;
-        text_add(&emitter->hooks, "    PREFETCH(");
-        print_address(emitter, access, FIRST_LANE);
-        text_add(&emitter->hooks, ", %s);\n", live_lanes(trace, access->bound));
-    }
-    text_add(&emitter->hooks, "}\n\n");
-}
-
 void emit_store_hook(Emitter *emitter, const char *name, const Frame *frame) {
     const Plan *plan = emitter->schedule->plan;
     const Kernel *kernel = emitter->kernel;

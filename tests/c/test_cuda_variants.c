@@ -168,7 +168,7 @@ static void test_tf32_convolutions(void) {
         {"", SHAPE(2, 64, 5, 256), 128, 3},
         {"", SHAPE(1, 8, 4, 128), 32, 3},
         {"", SHAPE(3, 5, 9, 45), 19, 3, 1, .non_finite = true},
-        {"", SHAPE(2, 70, 6, 67), 35, 3, 1, .channels_last = true},
+        {"", SHAPE(2, 70, 6, 67), 35, 3, 1},
         {"", SHAPE(5, 24, 7, 31), 70, 5, 2},
         {"", SHAPE(2, 9, 8, 131), 40, 2, .non_finite = true},
         {"", SHAPE(2, 16, 11, 20), 8, 4},

@@ -18,7 +18,7 @@ PATCHES = " ".join(
     for filters, fragments in ((128, 1), (128, 2), (64, 1), (64, 2), (64, 4), (32, 2), (16, 4))
     for more in ("", ",patch_sides=2")
 )
-CONVOLVE = "convolve_band=1 convolve_band=2 convolve_band=4 convolve_band=6 convolve_consumers=2 ahead=2 convolve_band=3 ahead=100 convolve_consumers=2,ahead=100"
+CONVOLVE = "convolve_band=1 convolve_band=6 contract_forms=4"
 REDUCE = "team_depth=2 team_depth=8 reduce_blocks=8 reduce_blocks=128"
 IN_REGISTERS = "pass_depth=2 pass_depth=8 pass_threads=128 pass_threads=512 pass_resident=2"
 IN_SHARED = "pass_slice=16384 pass_slice=32768 pass_slice=110000 pass_slice=220000 pass_threads=512"
@@ -145,6 +145,15 @@ SHAPES = {
     "conv 1-D": convolution((32, 64, 32768), 128, 3),
     "conv 3-D": convolution((16, 32, 32, 64, 64), 64, 3, nn.Mish()),
     "conv 3-D, 3 channels": convolution((128, 3, 16, 64, 64), 16, 3, nn.Tanh()),
+    "conv odd width": convolution((32, 16, 255, 255), 64, 3, nn.ReLU()),
+    "conv transposed": layers(
+        lambda: nn.Sequential(nn.ConvTranspose2d(64, 64, 4, 2, 1), nn.Tanh()),
+        (16, 64, 128, 128),
+        choices=PATCHES,
+    ),
+    "conv transposed 3-D": layers(
+        lambda: nn.ConvTranspose3d(32, 64, 3, 2, 1, 1), (16, 32, 16, 32, 32), choices=PATCHES
+    ),
     "conv depthwise": convolution(
         (16, 64, 256, 256), 64, 3, groups=64, choices="stencil_rows=4 stencil_rows=16"
     ),

@@ -19,7 +19,7 @@ def few_kernels(x):
 
 
 def many_kernels(x):
-    for step in range(6):
+    for step in range(10):
         x = (x * (step + 2)).softmax(step % 2)
     return x
 

@@ -205,7 +205,10 @@ def masked_by_length():
     cell = nn.GRUCell(INPUTS, WIDTH)
 
     def loop(xs, lengths):
-        mask, h = torch.arange(STEPS)[:, None] < lengths, torch.zeros(BATCH, WIDTH)
+        mask, h = (
+            torch.arange(STEPS, device=xs.device)[:, None] < lengths,
+            xs.new_zeros(BATCH, WIDTH),
+        )
         for t in range(STEPS):
             h = torch.where(mask[t, :, None], cell(xs[t], h), h)
         return h
@@ -370,8 +373,9 @@ def test_loop_with_a_norm_stays_and_says_why():
     assert products(report) == STEPS + 1  # The inputs' products still leave the loop.
 
 
-def test_training_loop_keeps_its_gradients():
-    cell = nn.LSTMCell(INPUTS, WIDTH)
+@pytest.mark.parametrize("kind", [nn.LSTMCell, nn.GRUCell])
+def test_training_loop_keeps_its_gradients(kind):
+    cell = kind(INPUTS, WIDTH)
 
     def loss(xs):
         state = None
@@ -380,8 +384,9 @@ def test_training_loop_keeps_its_gradients():
         return state[0].square().sum()
 
     xs = sequence()
+    strict = not xs.is_cuda  # There a cell's gradient is one operator, which PyTorch runs.
     with torch.enable_grad():
-        compiled = torch.compile(loss, backend="balun", options={"strict": True})
+        compiled = torch.compile(loss, backend="balun", options={"strict": strict})
         got, want = (torch.autograd.grad(f(xs), cell.parameters()) for f in (compiled, loss))
     torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-5)
 

@@ -106,12 +106,6 @@ INLINE void load_lasting_word_if(bool live, const void *p, u32 (&w)[1]) {
     load_words_if(live, p, w);
 }
 
-INLINE void prefetch_if(bool live, const void *p) {
-    char byte;
-    if (live)
-        sim_load(&byte, p, 1);
-}
-
 template <int COUNT> INLINE void store_words_if(bool live, void *p, const u32 (&w)[COUNT]) {
     static_assert(COUNT == 1 || COUNT == 2 || COUNT == 4, "no such store");
     if (live)

@@ -79,8 +79,10 @@ INLINE vf v_exp_bounded(vf x) {
     return v_fma(v_fma(exp_tail(r), r * r, r), power, power);
 }
 
-INLINE vf v_ratio(vf a, vf b) {
-    return a / b;
+/* With e = exp(x), tanh(log(1 + e)) is n / (n + 2) where n = e (e + 2). From 20 on that is 1. */
+INLINE vf v_mish(vf x) {
+    const vf e = v_exp_bounded(v_at_most(x, v_splat(20))), n = e * (e + 2);
+    return x * (n / (n + 2));
 }
 
 /* Within 3 ulp. It is t / (t + 2) with t = expm1(2x), which rounds to 1 from x = 10 on. */

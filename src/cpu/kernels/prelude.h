@@ -97,8 +97,6 @@ INLINE vb b_where(vb condition, vb a, vb b) {
     return (vb)v_where(condition, (vf)a, (vf)b);
 }
 
-#include "emit/kernels/math.h"
-
 /* From `first` up to but not including `end`. */
 typedef struct Range {
     idx first, end;

@@ -9,6 +9,7 @@
  * The next patch is in flight meanwhile, and other blocks use the tensor cores while this one
  * stores. */
 #include "cuda/kernels/split.cuh"
+#include "cuda/kernels/turn.cuh"
 
 constexpr int TAPS = TAPS_Y * TAPS_X, GROUPS = 2 * STEPS, SLAB_K = GROUPS * GROUP_K;
 constexpr int SUMS = TILE_FILTERS / 2, BOX = TILE_IMAGES * TILE_Y * TILE_X;
@@ -21,23 +22,28 @@ constexpr int PATCH_Y = (TILE_Y - 1) * STRIDE_Y + (TAPS_Y - 1) * DILATION_Y + 1;
 constexpr int PATCH_X = (TILE_X - 1) * STRIDE_X + (TAPS_X - 1) * DILATION_X + 1;
 constexpr int PATCH = TILE_IMAGES * PATCH_Y * PATCH_X;
 
-/* PAIRED, a lane's two fragment rows are neighbouring positions, so that it stores them together.
- * Either way the eight rows of a matrix are PERIOD pixels apart, so a patch row is stored by
- * residue, which puts them side by side: with a period of 2, as 0 2 4 ... 1 3 5 ... */
-constexpr int PERIOD = STRIDE_X * (PAIRED ? 2 : 1), RESIDUE_PITCH = pieces(PATCH_X, PERIOD);
-constexpr int ROW_PITCH = PERIOD * RESIDUE_PITCH;
+/* The eight rows of a matrix are STRIDE_X pixels apart, so a patch row is stored by residue, which
+ * puts them side by side: with a stride of 2, as 0 2 4 ... 1 3 5 ... */
+constexpr int RESIDUE_PITCH = pieces(PATCH_X, STRIDE_X), ROW_PITCH = STRIDE_X * RESIDUE_PITCH;
 constexpr int GROUP_PITCH = TILE_IMAGES * PATCH_Y * ROW_PITCH | 1;
 
 INLINE constexpr int slot_in_row(int x) {
-    return x % PERIOD * RESIDUE_PITCH + x / PERIOD;
+    return x % STRIDE_X * RESIDUE_PITCH + x / STRIDE_X;
 }
 
 typedef Group FilterSlab[TAPS][USED_PLANES][GROUPS][TILE_FILTERS];
 typedef Group Patch[USED_PLANES][GROUPS][GROUP_PITCH];
 
+constexpr int TURN_FILTERS = at_most(TILE_FILTERS, 32);
+
 struct Shared {
     FilterSlab filters[KEEPS_FILTERS ? SLABS : 2];
-    Patch patches[2];
+    union { /* While a box is stored, the next one's first patch is still in registers. */
+        Patch patches[2];
+#if TURNED
+        Turntable<TURN_FILTERS> turntables[2];
+#endif
+    };
 };
 
 struct Position {
@@ -109,11 +115,6 @@ INLINE void copy_filters(void *to, const FilterSlab *from, int slabs) {
                        (const Group *)from + first + thread_index());
 }
 
-/* The position in the box of row g of a fragment's upper or lower half. */
-INLINE int place_in_box(int fragment, int half, int g) {
-    return (4 * fragment + thread_index() / WARP) * 16 + (PAIRED ? 2 * g + half : 8 * half + g);
-}
-
 typedef u32 Fragments[FRAGMENTS][USED_PLANES][4];
 typedef float Sums[FRAGMENTS][SUMS];
 
@@ -174,14 +175,12 @@ template <class Work>
 INLINE void multiply_slab(const Patch &patch, const FilterSlab &filters,
                           const int (&rows)[FRAGMENTS], Sums &sums, Work meanwhile) {
     const int lane = thread_index() % WARP;
-    const bool second_of_pair = PAIRED && lane / 8 % 2;
     Fragments a[2];
     settle(sums);
     UNROLL
     for (int turn = 0; turn < TAPS * STEPS; turn++) {
         const int tap = turn / STEPS, step = turn % STEPS, x = tap % TAPS_X * DILATION_X;
-        const int shift = tap / TAPS_X * DILATION_Y * ROW_PITCH +
-                          (second_of_pair ? slot_in_row(x + STRIDE_X) : slot_in_row(x));
+        const int shift = tap / TAPS_X * DILATION_Y * ROW_PITCH + slot_in_row(x);
         UNROLL
         for (int i = 0; i < FRAGMENTS * USED_PLANES; i++)
             load_matrices(
@@ -194,30 +193,60 @@ INLINE void multiply_slab(const Patch &patch, const FilterSlab &filters,
     settle(sums);
 }
 
+/* The `place`-th position of a box. */
+struct Output : Position {
+    bool exists;
+
+    INLINE Output(Position corner, int place)
+        : Position{corner.image + place / (TILE_Y * TILE_X), corner.y + place / TILE_X % TILE_Y,
+                   corner.x + place % TILE_X},
+          exists(place < BOX && image < IMAGES && y < HEIGHT && x < WIDTH) {}
+};
+
+#if TURNED
+/* Alternating between two turntables makes one barrier a turn enough. */
+INLINE void store_box(const Args *args, idx batch, idx box, idx first_filter, const Sums &sums) {
+    constexpr int turns = TILE_FILTERS / TURN_FILTERS;
+    const Position corner = corner_of(box);
+    sync_block();
+    UNROLL
+    for (int turn = 0; turn < FRAGMENTS * turns; turn++) {
+        auto &turntable = shared_as<Shared>().turntables[turn % 2];
+        Turntable<TURN_FILTERS>::Share share;
+        turntable.put(&sums[turn / turns][turn % turns * TURN_FILTERS / 2]);
+        sync_block();
+        turntable.take(share);
+        if (turn == FRAGMENTS * turns - 1)
+            sync_block();
+        UNROLL
+        for (int which = 0; which < (PAIRED ? 1 : 2); which++) {
+            const Output at(corner, turn / turns * 64 + turned_position(which));
+            if (at.exists)
+                turntable.store_share(share, which, first_filter + turn % turns * TURN_FILTERS,
+                                      WIDTH % 2 ? live_lanes<WIDTH, 2>(at.x) : 3,
+                                      [&](idx filter, lanes_t live, const float *values) {
+                                          store(args, batch, at.image, at.y, at.x, filter, live,
+                                                values);
+                                      });
+        }
+    }
+}
+#else
 INLINE void store_box(const Args *args, idx batch, idx box, idx first_filter, const Sums &sums) {
     const int lane = thread_index() % WARP;
     const Position corner = corner_of(box);
     UNROLL
     for (int row = 0; row < 2 * FRAGMENTS; row++) {
-        const int fragment = row / 2, half = row % 2;
-        const int place = place_in_box(fragment, PAIRED ? 0 : half, lane / 4);
-        const idx image = corner.image + place / (TILE_Y * TILE_X);
-        const idx y = corner.y + place / TILE_X % TILE_Y, x = corner.x + place % TILE_X;
-        const bool inside = place < BOX && image < IMAGES && y < HEIGHT && x < WIDTH;
+        const Output at(corner, row / 2 * 64 + thread_index() / WARP * 16 + row % 2 * 8 + lane / 4);
         UNROLL
         for (int i = 0; i < SUMS; i += 4) {
-            const idx filter = first_filter + 2 * i + lane % 4 * 2 + (PAIRED ? half : 0);
-            const bool live = inside && (FILTERS % TILE_FILTERS == 0 || filter < FILTERS);
-            const float *four = &sums[fragment][i];
-            const float pair[2] = {four[PAIRED ? half : 2 * half],
-                                   four[PAIRED ? half + 2 : 2 * half + 1]};
-            store(args, batch, image, y, x, filter,
-                  PAIRED ? live_lanes<WIDTH, 2>(x, live)
-                         : live_lanes<FILTERS, 2>(FILTERS % 2 ? filter : 0, live),
-                  pair);
+            const idx filter = first_filter + 2 * i + lane % 4 * 2;
+            store(args, batch, at.image, at.y, at.x, filter,
+                  live_lanes<FILTERS, 2>(filter, at.exists), &sums[row / 2][i + row % 2 * 2]);
         }
     }
 }
+#endif
 
 KERNEL(RESIDENT_BLOCKS) {
     const Args *args = &arguments;
@@ -233,11 +262,11 @@ KERNEL(RESIDENT_BLOCKS) {
     int rows[FRAGMENTS];
     UNROLL
     for (int fragment = 0; fragment < FRAGMENTS; fragment++) {
-        const int half = PAIRED ? 0 : thread_index() / 8 % 2;
-        const int place = at_most(place_in_box(fragment, half, thread_index() % 8), BOX - 1);
+        const int place =
+            at_most(64 * fragment + thread_index() / WARP * 16 + thread_index() % 16, BOX - 1);
         rows[fragment] =
             (place / (TILE_Y * TILE_X) * PATCH_Y + place / TILE_X % TILE_Y * STRIDE_Y) * ROW_PITCH +
-            place % TILE_X / (PAIRED ? 2 : 1);
+            place % TILE_X;
     }
 
     PatchShare share;

@@ -156,7 +156,6 @@ INLINE void store_lanes(const V (&pack)[COUNT], T *p, lanes_t live) {
     load_lanes<read_##dtype, stride, width, phase, read_only>(pack, p, live)
 #define LOAD_PAIRS(even, odd, dtype, p, width, read_only, live)                                    \
     load_pairs<read_##dtype, width, read_only>(even, odd, p, live)
-#define PREFETCH(p, live) prefetch_if((live)&1, p)
 #define STORE(pack, dtype, p, stride, width, live)                                                 \
     store_lanes<write_##dtype, stride, width>(pack, p, live)
 
@@ -288,16 +287,11 @@ INLINE vf v_sigmoid(vf a) {
     return fast_reciprocal(1 + expf(-a));
 }
 
-INLINE vf v_exp_bounded(vf a) {
-    return fast_exp2(a * 0x1.715476p0f);
+/* With h = exp(x) / 2, tanh(log(1 + exp(x))) is n / (n + 1/2) where n = h^2 + h. From 20 on it
+ * is 1. */
+INLINE vf v_mish(vf x) {
+    const float h = fast_exp2(fmaf(fminf(x, 20), 0x1.715476p0f, -1)), n = fmaf(h, h, h);
+    return x * (n * fast_reciprocal(n + 0.5f));
 }
-INLINE vf v_ratio(vf a, vf b) {
-    return a * fast_reciprocal(b);
-}
-INLINE vf v_at_most(vf a, vf limit) {
-    return fminf(a, limit);
-}
-
-#include "emit/kernels/math.h"
 
 #endif

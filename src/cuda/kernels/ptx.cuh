@@ -102,12 +102,6 @@ INLINE void load_lasting_word_if(bool live, const void *p, u32 (&w)[1]) {
         : "l"(p), "r"((u32)live));
 }
 
-/* Starts a line on its way to L2. */
-INLINE void prefetch_if(bool live, const void *p) {
-    asm volatile("{.reg .pred p; setp.ne.u32 p, %1, 0; @p prefetch.global.L2 [%0];}" ::"l"(p),
-                 "r"((u32)live));
-}
-
 INLINE void store_words_if(bool live, void *p, const u32 (&w)[1]) {
     asm volatile("{.reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.b32 [%1], %2;}"
                  :
