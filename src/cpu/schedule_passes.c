@@ -6,7 +6,8 @@ enum {
     HOLDING_COST = 8, /* Of a value that is better stored and loaded than made again. */
     STRIP_VECTORS = 64,
     STEP_LENGTH = 8,
-    PREFETCH_ELEMENTS = 512,
+    GROUP_ELEMENTS = 1024,
+    GROUP_ROWS = 16,
 };
 
 typedef struct Passes {
@@ -65,19 +66,25 @@ const char *cpu_objection(const void *target, Plan *plan, const Kernel *kernel) 
     return NULL;
 }
 
+/* Only aligned vectors stream. Where few are, it is better to prefetch the lines of all. */
+static int64_t streamed_run(const Scheduler *s, int64_t length) {
+    return length % s->lanes ? 0 : length;
+}
+
 static void pass_along_rows(Scheduler *s, const Passes *p) {
     const int64_t segments = p->length / p->along.length;
+    const int64_t group = min_of(ceil_div(GROUP_ELEMENTS, p->length), GROUP_ROWS);
     const bool prefetches = comes_from_memory(s, NULL) && p->task_bytes <= s->target->l2_bytes / 4;
     CONSTANTS(s, {"ROWS", p->rows}, {"SEGMENTS", segments}, {"LENGTH", p->along.length},
-              {"PREFETCH", prefetches ? ceil_div(PREFETCH_ELEMENTS, p->length) : 0});
+              {"GROUP", group}, {"PREFETCH", prefetches});
     const Frame frame = {
         {{"row", p->kept}, {"column"}, {"segment", p->along.outer}, {"position", p->along.inner}},
         3,
         s->lanes};
     const int held = emit_sweep_hooks(s->emitter, &frame, (Holding){2, HOLDING_COST});
-    add_scratch(s, max_of(4 * segments * round_up(p->along.length, s->lanes) * held, 1),
+    add_scratch(s, max_of(4 * group * segments * round_up(p->along.length, s->lanes) * held, 1),
                 s->threads);
-    add_launch(s, "passes, along rows", "passes_rows.c", p->along.length);
+    add_launch(s, "passes, along rows", "passes_rows.c", streamed_run(s, p->along.length));
 }
 
 /* Even a plain load is held: columns are often a power of two apart, and evict each other. */
@@ -95,7 +102,7 @@ static void pass_down_columns(Scheduler *s, const Passes *p) {
     const int held = emit_sweep_hooks(s->emitter, &frame, (Holding){2, 1});
     add_scratch(s, max_of(4 * round_up(p->length, step) * p->strip * s->lanes * held, 1),
                 s->threads);
-    add_launch(s, "passes, down columns", "passes_columns.c", p->across.length);
+    add_launch(s, "passes, down columns", "passes_columns.c", streamed_run(s, p->across.length));
 }
 
 void cpu_schedule_passes(Scheduler *s) {

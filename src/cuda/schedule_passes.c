@@ -130,6 +130,8 @@ static Passes start_passes(const Gpu *gpu, Schedule *schedule, const Kernel *ker
 
 const char *cuda_objection(const void *context, Plan *plan, const Kernel *kernel) {
     const Gpu *gpu = context;
+    if (kernel->passes.count == 1)
+        return "a reduce has more loads in flight";
     Emitter *unused;
     const Passes p = start_passes(gpu, &(Schedule){plan}, kernel, &unused);
     if (shared_bytes(&p) > gpu->shared_bytes || 4 * slice_elements(&p) > gpu->shared_bytes)

@@ -233,9 +233,12 @@ void merge_passes(Plan *plan, Judge judge) {
     int kept = 0;
     for (int first = 0; first < plan->kernels.count; first++) {
         const int last = grow_chain(&merger, first);
-        Kernel *merged = last > first ? merged_kernel(&merger, last) : NULL;
+        /* Alone, an exp_sum may still be quicker as two sweeps than as one that rescales. */
+        const bool offered =
+            last > first || (merger.chain.count && kernels[first]->root->reducer == REDUCE_EXP_SUM);
+        Kernel *merged = offered ? merged_kernel(&merger, last) : NULL;
         const char *objection = merged ? judge.objection(judge.context, plan, merged) : NULL;
-        if (objection)
+        if (objection && last > first)
             graph_note(plan->graph,
                        formatted(plan->arena,
                                  "declined: %s and the next pass over its rows stay apart: %s",

@@ -5,6 +5,7 @@
 #include "base/text.h"
 #include "ir/view.h"
 #include "plan/fusion.h"
+#include "plan/layout.h"
 #include "plan/passes.h"
 
 enum { CHEAP_COST = 4 }; /* In the units of OpInfo.cost. */
@@ -21,9 +22,10 @@ typedef struct Planner {
     Graph *graph;
     const bool *live;
     const Fusion *fusion;
-    Group *groups;    /* By the root's id. */
-    int *seen_by;     /* By id: the latest walk to reach the node. */
-    int *last_reader; /* By input: the position of the last group to read it. */
+    const Affine **layouts; /* By id, where not row-major. */
+    Group *groups;          /* By the root's id. */
+    int *seen_by;           /* By id: the latest walk to reach the node. */
+    int *last_reader;       /* By input: the position of the last group to read it. */
     int walk;
     LIST(Node *) order;
 } Planner;
@@ -136,7 +138,8 @@ static void keep_in_memory(Planner *planner, Node *node, const char *reason) {
     if (plan_place(plan, node))
         return;
     const int buffer = plan_add_buffer(plan, node_elements(node) * dtype_size(node->dtype));
-    place_node(planner, node, (Place){buffer, row_major(&node->shape)}, reason);
+    const Affine *layout = planner->layouts[node->id];
+    place_node(planner, node, (Place){buffer, layout ? *layout : row_major(&node->shape)}, reason);
 }
 
 /* Whether a few additions make `node` from constants and what the kernel of `root` stores. */
@@ -417,6 +420,7 @@ Plan *plan_graph(Graph *graph, Judge judge) {
                        .seen_by = NEW_ARRAY(arena, int, count),
                        .last_reader = NEW_ARRAY(arena, int, graph->inputs.count)};
     planner.fusion = fuse_graph(graph, planner.live);
+    planner.layouts = choose_layouts(graph, planner.live, planner.fusion, count);
 
     /* A kernel's own views and products of its operands must not turn out to be planned nodes,
      * which it would load from places that a later kernel fills. */

@@ -291,6 +291,7 @@ static void test_pass_shapes(void) {
          SHAPE(901, 44), 0, true},
         {"pass_threads=64", "across columns, in shared memory of a cluster", REDUCE_MOMENTS, F32,
          SHAPE(2, 600, 35), 1},
+        {"pass_slice=1024", rows, REDUCE_EXP_SUM, F32, SHAPE(1, 140000), 1},
         {"pass_depth=1", "along rows, in registers", REDUCE_EXP_SUM, F32, SHAPE(7, 500), 1},
     };
     for (int i = 0; i < COUNT_OF(cases); i++) {

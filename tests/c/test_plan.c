@@ -54,7 +54,34 @@ static void test_cheap_functions_are_not_stored(void) {
     EXPECT(temporaries_with(OP_POW) == 2);
 }
 
+/* The stride between the channels of what one convolution passes to the next. */
+static int64_t channel_stride_between(Axes image_order, Axes filter_order, int64_t last_groups) {
+    Case *c = case_start("two convolutions");
+    const Shape image = SHAPE(2, 6, 9, 9);
+    Node *x = strided_input(c, F32, image, permuted_layout(image, image_order));
+    for (int i = 0; i < 2; i++) {
+        const int64_t groups = i ? last_groups : 1;
+        const Shape filter = SHAPE(6, 6 / groups, 3, 3);
+        Node *weights = strided_input(c, F32, filter, permuted_layout(filter, filter_order));
+        x = ir_unary(c->graph, OP_TANH,
+                     build_convolution(c->graph, x, weights, (WindowOptions){.groups = groups}));
+    }
+    add_output(c, x);
+    check_on_device(c, &cpu, NULL);
+    const Plan *plan = plan_graph(c->graph, cpu_backend(c->arena)->judge);
+    return plan->kernels.items[0]->stores.items[0].place.layout.step[1];
+}
+
+static void test_temporaries_follow_the_image(void) {
+    const Axes planar = AXES(0, 1, 2, 3), channels_last = AXES(0, 2, 3, 1);
+    EXPECT(channel_stride_between(channels_last, channels_last, 1) == 1);
+    EXPECT(channel_stride_between(channels_last, planar, 1) == 1);
+    EXPECT(channel_stride_between(channels_last, channels_last, 6) == 49);
+    EXPECT(channel_stride_between(planar, channels_last, 1) == 49);
+}
+
 int main(int argc, char **argv) {
     return RUN_TESTS(argc, argv, TEST(test_declined_fusions_are_noted),
+                     TEST(test_temporaries_follow_the_image),
                      TEST(test_cheap_functions_are_not_stored));
 }

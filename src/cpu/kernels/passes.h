@@ -40,11 +40,13 @@ INLINE Partial take_vector(Sweep sweep, const Args *args, idx row, idx column, i
     return partial_add(sweep.kind, partial, x, lanes_as_mask(live));
 }
 
-/* Fetches what the first sweep will read there. */
-INLINE void prefetch_vector(const Args *args, idx row, idx column, idx segment, idx position) {
-    Held unused_held;
+/* Fetches the lines that a sweep will touch there. */
+INLINE void prefetch_vector(int number, const Args *args, idx row, idx column, idx segment,
+                            idx position) {
+    Held held = {0};
     float unused[LANES];
-    sweep0(PREFETCHING(args), row, column, segment, position, ALL_LANES, 0, *unused_held, unused);
+    call_sweep(number, PREFETCHING(args), row, column, segment, position, ALL_LANES, &(Known){0},
+               *held, unused);
 }
 
 INLINE void end_sweep(Sweep sweep, const Args *args, idx row, idx column, lanes_t live,

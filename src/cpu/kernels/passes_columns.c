@@ -2,7 +2,7 @@
  *
  * A task is a strip of STRIP vectors, which is finished before the next starts. A sweep takes STEP
  * positions at a time across the whole strip, so that it reads few streams, each of them in order.
- * With PREFETCH the second sweep fetches the next strip. */
+ * With PREFETCH sweeps fetch the next strip, and the lines that the last will write. */
 #include "cpu/kernels/passes.h"
 
 #define STRIPS blocks_in(COLUMNS, (idx)STRIP *LANES)
@@ -21,7 +21,9 @@ INLINE void take_step(Sweep sweep, const Args *args, idx row, idx column, lanes_
     Partial sum = partial_empty(sweep.kind);
     for (idx at = places.first; at < places.end; at++) {
         if (PREFETCH && sweep.number == 1)
-            prefetch_vector(args, row, column + (idx)STRIP * LANES, 0, at);
+            prefetch_vector(0, args, row, column + (idx)STRIP * LANES, 0, at);
+        if (PREFETCH && sweep.number == SWEEPS - 2)
+            prefetch_vector(SWEEPS - 1, args, row, column, 0, at);
         sum = take_vector(sweep, args, row, column, 0, at, live, &known, held++, sum);
     }
     if (sweep.kind == SWEEP_STORE)

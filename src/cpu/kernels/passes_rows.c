@@ -1,7 +1,8 @@
 /* Several sweeps over each of ROWS rows of [SEGMENTS, LENGTH] elements, with lanes along them.
  *
- * A thread finishes one row before it starts the next, so later sweeps find it in the cache. They
- * leave memory idle, so with PREFETCH the second of them fetches the row that is that far ahead. */
+ * A thread finishes one GROUP of rows before it starts the next, so later sweeps find them in the
+ * cache. Short rows come several to a group, so that one need not wait for its own totals. With
+ * PREFETCH, sweeps fetch the next group, and the lines that the last will write. */
 #include "cpu/kernels/passes.h"
 
 #define CHAINS (LENGTH >= 16 * LANES ? 4 : 1)
@@ -11,7 +12,9 @@
 INLINE Partial take(Sweep sweep, const Args *args, idx row, idx segment, idx at, lanes_t live,
                     const Known *known, Held *held, Partial partial) {
     if (PREFETCH && sweep.number == 1)
-        prefetch_vector(args, row + PREFETCH, 0, segment, at);
+        prefetch_vector(0, args, row + GROUP, 0, segment, at);
+    if (PREFETCH && sweep.number == SWEEPS - 2)
+        prefetch_vector(SWEEPS - 1, args, row, 0, segment, at);
     return take_vector(sweep, args, row, 0, segment, at, live, known,
                        (Held *)((float *)(held + segment * VECTORS) + at * HELD), partial);
 }
@@ -44,16 +47,17 @@ INLINE Partial sweep_block(Sweep sweep, const Args *args, idx row, idx segment, 
 }
 
 INLINE void sweep_row(Sweep sweep, const Args *args, idx row, Known *known, Held *held) {
+    const Known so_far = *known; /* A copy, which no store can be thought to change. */
     Partial sum;
     if (SEGMENTS == 1 && LENGTH <= BLOCK) {
-        sum = sweep_block(sweep, args, row, 0, (Range){0, LENGTH}, known, held);
+        sum = sweep_block(sweep, args, row, 0, (Range){0, LENGTH}, &so_far, held);
     } else {
         Total total = total_empty(sweep.kind);
         for (idx segment = 0; segment < SEGMENTS; segment++)
             for (idx block = 0; block < blocks_in(LENGTH, BLOCK); block++)
                 total_add(sweep.kind, &total,
                           sweep_block(sweep, args, row, segment, block_of(block, BLOCK, LENGTH),
-                                      known, held));
+                                      &so_far, held));
         sum = total_rounded(sweep.kind, &total);
     }
     if (sweep.kind == SWEEP_STORE)
@@ -66,12 +70,20 @@ INLINE void sweep_row(Sweep sweep, const Args *args, idx row, Known *known, Held
     end_sweep(sweep, args, row, 0, 1, sum, known);
 }
 
+INLINE void sweep_group(Sweep sweep, const Args *args, Range rows, Known *known, Held *held) {
+    NO_UNROLL
+    for (idx i = 0; i < (GROUP > 1 ? range_size(rows) : 1); i++)
+        sweep_row(sweep, args, rows.first + i, &known[i],
+                  held + i * SEGMENTS * VECTORS * (HELD > 0));
+}
+
 INLINE void run(const Args *args, const Team *team) {
     Held *const held = OWN_SCRATCH(team);
-    const Range rows = share_of(team, ROWS);
-    for (idx row = rows.first; row < rows.end; row++) {
-        Known known = {0};
-#define RUN_SWEEP(...) sweep_row((Sweep){__VA_ARGS__}, args, row, &known, held);
+    Known known[GROUP] = {0};
+    const Range share = share_of(team, ROWS);
+    for (idx row = share.first; row < share.end; row += GROUP) {
+        const Range rows = {row, least(row + GROUP, share.end)};
+#define RUN_SWEEP(...) sweep_group((Sweep){__VA_ARGS__}, args, rows, known, held);
         EACH_SWEEP(RUN_SWEEP)
     }
 }
