@@ -19,9 +19,10 @@ typedef struct Passes {
 } Passes;
 
 static int passes_cost(const Scheduler *s) {
-    int cost = 0;
+    Scheduler alone = *s;
+    alone.kernel = s->kernel->lead;
+    int cost = alone.kernel ? store_cost(&alone) : 0;
     for (int i = 0; i < s->kernel->passes.count; i++) {
-        Scheduler alone = *s;
         alone.kernel = s->kernel->passes.items[i].kernel;
         const Node *root = alone.kernel->root;
         cost += root->kind == NODE_REDUCE ? node_results(root) * (load_cost(s, root->args[0]) + 2)

@@ -242,6 +242,13 @@ static const Index *address(Trace *trace, const Node *node, const Place *place,
     return index_affine(&trace->indexer, &layout, point, node->shape.rank);
 }
 
+static void add_store(Trace *trace, const Store *store, const Point *point, const Value *value) {
+    add_access(trace, (Access){.node = store->node,
+                               .place = &store->place,
+                               .index = address(trace, store->node, &store->place, point),
+                               .stored = value});
+}
+
 static const Value *evaluate(Trace *trace, const Node *node, const Point *point,
                              const Bound *bound) {
     for (int i = trace->evaluated.count - 1; i >= 0; i--) {
@@ -253,9 +260,13 @@ static const Value *evaluate(Trace *trace, const Node *node, const Point *point,
     for (int i = 0; trace->passes && i < trace->passes->known.count; i++)
         if (trace->passes->known.items[i] == node)
             return known_value(trace, node->dtype, i);
-    const Place *place = plan_place(trace->plan, node);
+    const Kernel *lead = trace->passes ? trace->passes->lead : NULL;
+    const bool leads = lead && node == lead->stores.items[0].node;
+    const Place *place = leads ? NULL : plan_place(trace->plan, node);
     const Value *value = place ? load(trace, node, place, address(trace, node, place, point), bound)
                                : compute(trace, node, point, bound);
+    if (leads && trace->stores_lead)
+        add_store(trace, lead->stores.items, point, value);
     return remember(trace, (Evaluated){node, bound, *point, value});
 }
 
@@ -364,11 +375,7 @@ static const Evaluated *add_epilogue(Trace *trace, const Kernel *kernel, Point p
         const Store *store = &kernel->stores.items[i];
         const Evaluated *member = find_member(members, count, store->node);
         REQUIRE(member && member->value);
-        add_access(trace,
-                   (Access){.node = store->node,
-                            .place = &store->place,
-                            .index = address(trace, store->node, &store->place, &member->point),
-                            .stored = member->value});
+        add_store(trace, store, &member->point, member->value);
     }
     return members;
 }
@@ -396,6 +403,7 @@ static void add_pass(Trace *trace, const RowPass *pass) {
 /* For a kernel of passes, this is all that they do with one element. */
 Trace *trace_store(Arena *arena, const Plan *plan, const Kernel *kernel, const Frame *frame) {
     Trace *trace = start_trace(arena, plan, &kernel->root->shape, frame);
+    trace->stores_lead = kernel->stores_lead;
     if (kernel->family == FAMILY_PASSES)
         trace->passes = kernel;
     else
@@ -413,6 +421,7 @@ Trace *trace_sweep(Arena *arena, const Plan *plan, const Kernel *kernel, const R
         trace->indexer = before->indexer;
         trace->point = before->point;
     }
+    trace->stores_lead = kernel->stores_lead && !before;
     add_pass(trace, pass);
     if (!centred)
         return trace;

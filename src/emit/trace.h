@@ -73,7 +73,8 @@ typedef struct Return {
 typedef struct Trace {
     const Plan *plan;
     const Kernel *passes; /* If the hook belongs to a kernel of several. */
-    Point point;          /* The frame's. */
+    bool stores_lead;
+    Point point; /* The frame's. */
     Indexer indexer;
     int64_t lane_extent;
     bool loads_zeros;

@@ -211,11 +211,7 @@ static void fuse_node(Fuser *fuser, Node *node) {
         const char *reason = tally->wanted ? NULL : why_stored(node, tally);
         if (tally->wanted || reason)
             make_root(fuser, node);
-        if (reason) {
-            Arena *arena = fuser->graph->arena;
-            graph_note(fuser->graph, formatted(arena, "declined: %s starts a kernel of its own: %s",
-                                               describe_root(arena, node), reason));
-        }
+        fuser->fusion[node->id].reason = reason;
     }
 }
 

@@ -1,12 +1,14 @@
 /* A chain starts at a float32 reduce. A later reduce or map joins it if it has as many elements and
  * each of them needs the chain's results for one row only, its own; a map ends the chain. A reduce
  * of the same rows of the same tensor joins too, though it needs no result. Other kernels in
- * between run first, provided that they need nothing of the chain.
+ * between run first, provided that they need nothing of the chain. A map that has just made what
+ * the first reduce reads becomes its prologue.
  *
  * No kernel that updates an input takes part, so the passes may run row by row in any order. */
 #include "plan/passes.h"
 
 #include "base/integers.h"
+#include "ir/view.h"
 #include "plan/fusion.h"
 #include "plan/row_map.h"
 
@@ -99,14 +101,21 @@ static bool can_be_pass(const Plan *plan, const Kernel *kernel) {
            !reducer_finds_position(root->reducer);
 }
 
-/* The first tensor in memory behind `node` that has at least `elements`. */
-static const Node *bulk_source(const Plan *plan, const Node *node, int64_t elements) {
-    if (plan_place(plan, node))
-        return node_elements(node) >= elements ? node : NULL;
-    const Node *source = NULL;
-    for (int i = 0; !source && i < node->arg_count; i++)
-        source = bulk_source(plan, node->args[i], elements);
-    return source;
+static bool reads_tensor(const Plan *plan, const Node *node, const Node *tensor) {
+    for (int i = 0; !plan_place(plan, node) && i < node->arg_count; i++)
+        if (reads_tensor(plan, node->args[i], tensor))
+            return true;
+    return node == tensor;
+}
+
+/* Whether `x` and `y` both read some tensor in memory that has at least `elements`. */
+static bool share_tensor(const Plan *plan, const Node *x, const Node *y, int64_t elements) {
+    if (plan_place(plan, x))
+        return node_elements(x) >= elements && reads_tensor(plan, y, x);
+    for (int i = 0; i < x->arg_count; i++)
+        if (share_tensor(plan, x->args[i], y, elements))
+            return true;
+    return false;
 }
 
 static bool are_viewed_alike(const Node *a, const Node *b) {
@@ -122,9 +131,8 @@ static bool reduces_same_rows(const Merger *merger, const Node *root) {
     if (root->kind != NODE_REDUCE || root->axes != first->axes)
         return false;
     const Node *x = root->args[0], *y = first->args[0];
-    const Node *source = bulk_source(merger->plan, x, merger->elements);
-    return shape_equal(&x->shape, &y->shape) && are_viewed_alike(x, y) && source &&
-           source == bulk_source(merger->plan, y, merger->elements);
+    return shape_equal(&x->shape, &y->shape) && are_viewed_alike(x, y) &&
+           share_tensor(merger->plan, x, y, merger->elements);
 }
 
 /* `elements` is the map of what the pass goes over. */
@@ -186,15 +194,49 @@ static int grow_chain(Merger *merger, int first) {
     return last;
 }
 
-/* Results that only the chain reads stay out of memory. */
-static Kernel *merged_kernel(const Merger *merger, int last) {
+/* Whether each element of `node` reads one element of `tensor`, its own, and no other. */
+static bool covers(const Plan *plan, const Node *node, const Node *tensor) {
+    if (plan_place(plan, node) || (node->kind != NODE_MAP && !node_is_bijective(node)))
+        return node == tensor;
+    const Node *path = NULL;
+    for (int i = 0; i < node->arg_count; i++) {
+        if (!reads_tensor(plan, node->args[i], tensor))
+            continue;
+        if (path && path != node->args[i])
+            return false;
+        path = node->args[i];
+    }
+    return path && covers(plan, path, tensor);
+}
+
+/* Whether a map can be the prologue of the chain that comes right after it. */
+static bool can_lead(const Merger *merger, const Kernel *map) {
     const Plan *plan = merger->plan;
-    const int first_temporary =
-        plan->graph->inputs.count + plan->graph->outputs.count + plan->graph->checks.count;
+    if (map->family != FAMILY_MAP || map->stores.count != 1 || updates_input(plan, map))
+        return false;
+    const Store *store = map->stores.items;
+    const bool fills_buffer = plan->buffers.items[store->place.buffer].bytes ==
+                              node_elements(store->node) * dtype_size(store->node->dtype);
+    return fills_buffer && covers(plan, merger->chain.items[0].kernel->root->args[0], store->node);
+}
+
+static bool is_needed_after(const Merger *merger, const Store *store, int last) {
+    const Graph *graph = merger->plan->graph;
+    const int first_temporary = graph->inputs.count + graph->outputs.count + graph->checks.count;
+    return store->place.buffer < first_temporary || merger->last_reader[store->place.buffer] > last;
+}
+
+/* Results that only the chain reads stay out of memory. */
+static Kernel *merged_kernel(const Merger *merger, const Kernel *lead, int last) {
+    const Plan *plan = merger->plan;
     Kernel *merged = NEW(plan->arena, Kernel);
     merged->family = FAMILY_PASSES;
     merged->work = merger->chain.items[0].kernel->root;
     merged->root = merged->work->args[0];
+    merged->lead = lead;
+    merged->stores_lead = lead && is_needed_after(merger, lead->stores.items, last);
+    if (merged->stores_lead)
+        PUSH(plan->arena, merged->stores, lead->stores.items[0]);
     for (int i = 0; i < merger->chain.count; i++) {
         RowPass pass = merger->chain.items[i];
         const Kernel *alone = pass.kernel;
@@ -204,8 +246,7 @@ static Kernel *merged_kernel(const Merger *merger, int last) {
             const Store *store = &alone->stores.items[at];
             if (alone->root->kind == NODE_REDUCE)
                 PUSH(plan->arena, merged->known, store->node);
-            if (store->place.buffer < first_temporary ||
-                merger->last_reader[store->place.buffer] > last) {
+            if (is_needed_after(merger, store, last)) {
                 PUSH(plan->arena, pass.kernel->stores, *store);
                 PUSH(plan->arena, merged->stores, *store);
             }
@@ -236,7 +277,11 @@ void merge_passes(Plan *plan, Judge judge) {
         /* Alone, an exp_sum may still be quicker as two sweeps than as one that rescales. */
         const bool offered =
             last > first || (merger.chain.count && kernels[first]->root->reducer == REDUCE_EXP_SUM);
-        Kernel *merged = offered ? merged_kernel(&merger, last) : NULL;
+        /* A kernel in between might read what the map stores. */
+        const bool led = offered && kept && last - first < merger.chain.count &&
+                         can_lead(&merger, kernels[kept - 1]);
+        Kernel *merged =
+            offered ? merged_kernel(&merger, led ? kernels[kept - 1] : NULL, last) : NULL;
         const char *objection = merged ? judge.objection(judge.context, plan, merged) : NULL;
         if (objection && last > first)
             graph_note(plan->graph,
@@ -247,6 +292,7 @@ void merge_passes(Plan *plan, Judge judge) {
             kernels[kept++] = kernels[first];
             continue;
         }
+        kept -= led;
         for (int between = first; between < last; between++)
             if (!in_chain(&merger, kernels[between]))
                 kernels[kept++] = kernels[between];

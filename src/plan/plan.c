@@ -317,6 +317,22 @@ static bool updates_in_place(const Planner *planner, const Update *update) {
     return true;
 }
 
+static void note_declined(Plan *plan, const Kernel *kernel) {
+    for (int i = 0; i < kernel->passes.count; i++)
+        note_declined(plan, kernel->passes.items[i].kernel);
+    if (kernel->reason)
+        graph_note(plan->graph,
+                   formatted(plan->arena, "declined: %s starts a kernel of its own: %s",
+                             describe_root(plan->arena, kernel->root), kernel->reason));
+    if (kernel->passes.count || kernel->reason)
+        return;
+    for (int i = 0; i < kernel->stores.count; i++)
+        if (kernel->stores.items[i].reason)
+            graph_note(plan->graph, formatted(plan->arena, "declined: %s goes through memory: %s",
+                                              describe_root(plan->arena, kernel->root),
+                                              kernel->stores.items[i].reason));
+}
+
 static void add_kernels(Planner *planner, Node *root) {
     Plan *plan = planner->plan;
     Kernel *kernel = producer(planner, root);
@@ -326,6 +342,7 @@ static void add_kernels(Planner *planner, Node *root) {
             PUSH(plan->arena, plan->kernels, repair_kernel(plan, kernel));
         return;
     }
+    note_declined(plan, planner->groups[root->id].kernel);
     int64_t start = 0;
     for (int i = 0; i < root->arg_count; i++) {
         if (!producer(planner, root->args[i]))
@@ -369,10 +386,12 @@ static void form_groups(Planner *planner) {
     for (int id = 0; id < plan->planned_nodes; id++) {
         Node *node = planner->graph->nodes.items[id];
         const Node *root = planner->fusion[id].root;
-        if (root == node)
+        if (root == node) {
             planner->groups[id].kernel = new_kernel(plan, node);
-        else if (root)
+            planner->groups[id].kernel->reason = planner->fusion[id].reason;
+        } else if (root) {
             PUSH(plan->arena, planner->groups[root->id].kernel->epilogue, node);
+        }
     }
     for (int id = 0; id < plan->planned_nodes; id++)
         if (planner->groups[id].kernel)
@@ -383,19 +402,6 @@ static void form_groups(Planner *planner) {
 static void copy_if_leaf(Graph *graph, Node **wanted) {
     if ((*wanted)->kind == NODE_INPUT || (*wanted)->kind == NODE_CONST)
         *wanted = copy_of(graph, *wanted);
-}
-
-/* A map has a note already, which says why it has a root. */
-static void note_temporaries(Plan *plan, const Kernel *kernel) {
-    for (int i = 0; i < kernel->passes.count; i++)
-        note_temporaries(plan, kernel->passes.items[i].kernel);
-    if (kernel->passes.count || (kernel->family == FAMILY_MAP && kernel->root->kind != NODE_REDUCE))
-        return;
-    for (int i = 0; i < kernel->stores.count; i++)
-        if (kernel->stores.items[i].reason)
-            graph_note(plan->graph, formatted(plan->arena, "declined: %s goes through memory: %s",
-                                              describe_root(plan->arena, kernel->root),
-                                              kernel->stores.items[i].reason));
 }
 
 Plan *plan_graph(Graph *graph, Judge judge) {
@@ -437,6 +443,6 @@ Plan *plan_graph(Graph *graph, Judge judge) {
     list_kernels(&planner);
     merge_passes(plan, judge);
     for (int i = 0; i < plan->kernels.count; i++)
-        note_temporaries(plan, plan->kernels.items[i]);
+        note_declined(plan, plan->kernels.items[i]);
     return plan;
 }

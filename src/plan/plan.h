@@ -60,6 +60,9 @@ typedef struct Kernel {
      * reduces, and its stores are those of all the passes. Only the last pass may be a map. */
     LIST(RowPass) passes;
     LIST(Node *) known; /* What later passes get from earlier ones: one element for each row. */
+    const struct Kernel *lead; /* A map whose one stored node the passes compute, not load. */
+    bool stores_lead;          /* Whether the first pass stores that node too. */
+    const char *reason;        /* For a map that the caller did not ask for: why it is a kernel. */
 } Kernel;
 
 static inline const Node *pass_domain(const Kernel *kernel) {

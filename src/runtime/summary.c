@@ -73,6 +73,8 @@ static KernelSummary summarise(Arena *arena, Census *census, const Kernel *kerne
     static const char *const families[] = {"map", "reduce", "scan", "contract", "loop", "reduce"};
     Text fused = {.arena = arena};
     census->bytes = 0;
+    if (kernel->lead)
+        count_kernel(census, &fused, kernel->lead);
     if (kernel->family != FAMILY_PASSES)
         count_kernel(census, &fused, kernel);
     for (int i = 0; i < kernel->passes.count; i++)

@@ -315,6 +315,17 @@ static void check_chains(const Device *device) {
         check_as_passes(c, device);
     }
 
+    for (int wanted = 0; wanted < 2; wanted++) {
+        c = case_start("norm of a costly map, which the caller wants: %d", wanted);
+        g = c->graph;
+        x = ir_unary(g, OP_TANH, ir_unary(g, OP_MISH, random_input(c, F32, image)));
+        if (wanted)
+            add_output(c, x);
+        add_output(c, build_standardised(g, x, wanted ? AXES(2, 3) : AXES(1)));
+        check_as_passes(c, device);
+        EXPECT(!has_note(c, "declined"));
+    }
+
     c = case_start("normalised over a few channels");
     g = c->graph;
     x = random_input(c, F32, image);

@@ -392,6 +392,10 @@ static Case *random_passes(int seed) {
     Case *c = case_start("passes from seed %d", seed);
     Generator *g = &(Generator){.c = c, .graph = c->graph, .most_elements = 20000};
     Node *x = any_reshape(g, new_input(g, F32, any_shape(g, g->most_elements)));
+    if (one_in(g, 3)) {
+        x = ir_unary(g->graph, OP_NEG, x);
+        add_strided_output(c, x, any_layout(g, F32, x->shape));
+    }
     Axes axes = {0};
     for (int left = 1 + below(g, 3); left > 0; left--) {
         if (!axes.count) {
