@@ -152,8 +152,11 @@ void schedule_passes(const Gpu *gpu, Schedule *schedule, const Kernel *kernel) {
     emit_constant(emitter, "LANES", p.frame.lanes);
     emit_constant(emitter, "TEAM", p.team);
     emit_constant(emitter, "DEPTH", p.depth);
+    /* A full share leaves too few of a third of the registers for a norm's weights. */
+    const bool crowded =
+        batches(&p) == 1 && p.depth * max_of(p.frame.lanes, 2) > REGISTER_VALUES / 2;
     emit_constant(emitter, "RESIDENT_BLOCKS",
-                  tuned(gpu, "pass_resident", min_of(3, LARGEST_BLOCK / p.threads)));
+                  tuned(gpu, "pass_resident", min_of(crowded ? 2 : 3, LARGEST_BLOCK / p.threads)));
     const char *variant = formatted(schedule->plan->arena, "passes %s, in %s%s",
                                     runs_along(&p) ? "along rows" : "across columns",
                                     batches(&p) > 1 ? "shared memory" : "registers",

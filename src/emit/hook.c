@@ -124,6 +124,7 @@ static void print_bound(Emitter *emitter, const Trace *trace, const Bound *bound
 /* The first access to a buffer moves its constant offset into the pointer, so that kernels that
  * differ only in which slice they touch have one source. */
 static void print_address(Emitter *emitter, const Access *access, IndexForm form) {
+    REQUIRE(access->place);
     const int size = dtype_size(access->node->dtype);
     const int slot = emitter_operand(emitter, access->place->buffer, access->index->offset * size,
                                      access->stored);

@@ -61,6 +61,9 @@ const CudaProgram cuda_programs[] = {
     {"layer_norm", ON_BOTH("passes along rows, in shared memory"),
      "input x: f32[8192, 12345]\ninput w: f32[12345]\ninput b: f32[12345]\n"
      "norm = native_layer_norm(x, [12345], w, b, 1e-5)\noutput norm.0\n"},
+    {"short_layer_norm", ON_BOTH("passes along rows, in registers"),
+     "input x: f32[8192, 8192]\ninput w: f32[8192]\ninput b: f32[8192]\n"
+     "norm = native_layer_norm(x, [8192], w, b, 1e-5)\noutput norm.0\n"},
     {"long_scan", ON_BOTH("scan along rows, looking back"),
      "input x: f32[268435456]\noutput cumsum(x, 0)\n"},
     {"strided_scan", ON_BOTH("scan across columns"),

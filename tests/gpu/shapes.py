@@ -20,7 +20,7 @@ PATCHES = " ".join(
 )
 CONVOLVE = "convolve_band=1 convolve_band=6 contract_forms=4"
 REDUCE = "team_depth=2 team_depth=8 reduce_blocks=8 reduce_blocks=128"
-IN_REGISTERS = "pass_depth=2 pass_depth=8 pass_threads=128 pass_threads=512 pass_resident=2"
+IN_REGISTERS = "pass_depth=2 pass_depth=8 pass_threads=128 pass_threads=512 pass_resident=3"
 IN_SHARED = "pass_slice=16384 pass_slice=32768 pass_slice=110000 pass_slice=220000 pass_threads=512"
 TILES = " ".join(f"mma_tile={tile}" for tile in range(1, 6))
 CLUSTERS = " ".join(
