@@ -29,16 +29,19 @@ static void scan_rows(Scheduler *s, Node *x, Axes others, int axis) {
 static void scan_columns(Scheduler *s, Node *x, Runs others, int axis) {
     const int64_t rows = axes_extent(others.outer, &x->shape);
     const int64_t vectors = ceil_div(others.length, s->lanes);
-    const int64_t strip =
-        even_block(vectors, min_of(STRIP_VECTORS, ceil_div(rows * vectors, s->threads)),
-                   LINE_FLOATS / s->lanes);
+    /* A few strips must divide evenly among the threads. */
+    int64_t strips = ceil_div(vectors, STRIP_VECTORS);
+    while (rows * strips < tasks_wanted(s) && rows * strips % s->threads)
+        strips++;
+    const int64_t strip = round_up(ceil_div(vectors, strips), LINE_FLOATS / s->lanes);
     CONSTANTS(s, {"ROWS", rows}, {"LENGTH", x->shape.dim[axis]}, {"COLUMNS", others.length},
               {"STRIP", strip});
     const Frame frame = {
         {{"row", others.outer}, {"at", AXES(axis)}, {"column", others.inner}}, 2, s->lanes};
     emit_load_hook(s->emitter, "load", x, &frame);
     emit_store_hook(s->emitter, "store", &frame);
-    add_launch(s, "scan, down columns", "scan_columns.c", min_of(others.length, strip * s->lanes));
+    add_launch(s, "scan, down columns", "scan_columns.c",
+               others.length % LINE_FLOATS ? 0 : others.length);
 }
 
 void cpu_schedule_scan(Scheduler *s) {

@@ -3,10 +3,12 @@
 #include "cpu/kernels/carry.h"
 
 INLINE void scan_vector(const Args *args, Carry *carry, idx row, idx at, idx column, lanes_t live) {
-    Element values[LANES];
-    if (PREFETCH)
-        load(PREFETCHING(args), row, at + blocks_in(PREFETCH_DISTANCE, (idx)STRIP * LANES), column,
-             live, values);
+    Element values[LANES] = {0};
+    if (PREFETCH) {
+        const idx ahead = at + blocks_in(PREFETCH_DISTANCE, (idx)STRIP * LANES);
+        load(PREFETCHING(args), row, ahead, column, live, values);
+        store(PREFETCHING(args), row, ahead, column, live, values);
+    }
     load(args, row, at, column, live, values);
     carry_down(carry, values);
     store(args, row, at, column, live, values);
