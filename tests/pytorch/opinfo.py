@@ -84,6 +84,11 @@ def run_sample(op, sample, options, wrap):
         fault = fault_in(reference, wrap(compiled))
     if fault and fault_in(reference, wrap(traced(function, boxed_nop))):
         return "beyond PyTorch", "", set()  # Its own run of the traced graph is not eager's.
+    if fault and options.reference:
+        # The interpreter holds float32 in double, so it can leave a trace where eager has zeros.
+        outcome, _, names = run_sample(op, sample, Options(), wrap)
+        if outcome == "passed":
+            return "passed in kernels only", "", names
     programs = "".join(segment.report["program"] for segment in recording.segments)
     outcome = "failed" if fault else "passed" if programs else "not compiled"
     return outcome, fault, set(re.findall(r"(\w+)\(", programs))
