@@ -3,7 +3,7 @@
 #include "base/integers.h"
 #include "cuda/geometry.h"
 
-enum { STRIP = 64, STRIPS = 2, MOST_CHANNELS = 128, WIDEST_FILTER = 5 };
+enum { STRIP = 64, STRIPS = 2, MOST_CHANNELS = 72, WIDEST_FILTER = 5 };
 
 static Frame four_coordinates(const char *const names[4], const Axes axes[4], int lanes) {
     Frame frame = {.along = 3, .lanes = lanes, .loads_zeros = true};
@@ -36,7 +36,7 @@ static bool suits(const Convolution *convolution) {
 
 static int64_t shared_bytes_for(const int64_t *filter, int outputs) {
     const int64_t channels = round_up(filter[1], 8);
-    const int64_t stage = max_of(channels * (STRIP + filter[3] - 1) * 4, turntable_bytes(outputs));
+    const int64_t stage = channels * (STRIP + filter[3] - 1) * 4 + turntable_bytes(outputs);
     return STRIPS * (stage + 16) + outputs * channels * 3 * filter[3] * 4;
 }
 

@@ -60,7 +60,12 @@ class Job:
         os.dup2(2, 1)
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # Huge pages: PyTorch's best on CPU.
         if self.command == "bench" and not self.settings.keep_caches:
-            for variable in ("BALUN_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"):
+            for variable in (
+                "BALUN_CACHE_DIR",
+                "TORCHINDUCTOR_CACHE_DIR",
+                "TRITON_CACHE_DIR",
+                "CUDA_CACHE_PATH",
+            ):
                 os.environ[variable] = tempfile.mkdtemp(dir=scratch)
         try:
             from balun.tools import measure  # Only this process pays for importing torch.

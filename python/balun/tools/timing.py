@@ -12,6 +12,7 @@ from balun.tools.settings import CUDA_TRIALS, CUDA_WARM_UPS
 Call = Callable[[], Any]
 
 L2_FLUSH_BYTES = 256 << 20
+REST_SECONDS = 1.0  # So that no contender inherits a clock that earlier work has throttled.
 FEWEST_SAMPLES = 3
 MOST_SAMPLES = 10_000
 
@@ -53,6 +54,7 @@ def cuda_trial(call: Call, flush: torch.Tensor | None) -> tuple[float, float]:
 
 def time_on_cuda(call: Call, trials: int = CUDA_TRIALS) -> list[float]:
     flush = torch.empty(L2_FLUSH_BYTES // 8, dtype=torch.int64, device="cuda")
+    time.sleep(REST_SECONDS)
     for _ in range(CUDA_WARM_UPS):
         cuda_trial(call, flush)
     times, waits = zip(*(cuda_trial(call, flush) for _ in range(trials)), strict=True)

@@ -9,7 +9,7 @@
  * output rows, and the oldest of them is then complete.
  *
  * Each strip has two producer warps, which run the load hook a row ahead, and a consumer warpgroup.
- * One consumer stores while the other multiplies.
+ * A consumer issues all the products of a row, and stores the row before while they are formed.
  * Even so every other instruction costs the tensor cores about a cycle, so there are few. */
 #include "cuda/kernels/ring.cuh"
 #include "cuda/kernels/split.cuh"
@@ -25,10 +25,8 @@ enum { FIRST_CONSUMER = 1 }; /* Named barriers: one for each consumer. */
 struct Shared {
     /* Along N the last vertical tap comes first, as it adds to the oldest output row. */
     Group filters[STEPS][TAPS][2][3 * TILE_FILTERS];
-    union {
-        Group pixels[CHANNELS / 4][STRIP + HALO];
-        Turntable<TILE_FILTERS> finished;
-    } strips[2];
+    Group pixels[2][CHANNELS / 4][STRIP + HALO];
+    Turntable<TILE_FILTERS> finished[2];
     Ring ring; /* A stage for each strip. */
 };
 
@@ -87,23 +85,23 @@ INLINE void stage_filters(const Args *args, Shared &shared, int first_filter) {
     fence_for_async_readers();
 }
 
-/* A thread fetches every channel of one pixel, and the halo of a channel or two. */
+/* A thread fetches every channel of one pixel, and a little of the halo. */
 INLINE void produce(const Args *args, Shared &shared, const Share &share) {
-    constexpr int halo_turns = pieces(CHANNELS, STRIP);
+    constexpr int halo_turns = pieces(HALO * CHANNELS, STRIP), halo_wide = at_least(HALO, 1);
     const int own = thread_index() % STRIP, strip = thread_index() / STRIP;
-    auto &stage = shared.strips[strip].pixels;
+    auto &stage = shared.pixels[strip];
     NO_UNROLL
     for (idx row = share.first; row < share.end; row++) {
         const Pixel pixel(share, row, thread_index());
-        float values[CHANNELS], halo[HALO * halo_turns + 1];
+        float values[CHANNELS], halo[halo_turns + 1];
         UNROLL
         for (int channel = 0; channel < CHANNELS; channel++)
             values[channel] = pixel.load(args, channel, channel < K);
         UNROLL
-        for (int i = 0; i < HALO * halo_turns; i++) {
-            const int channel = i % halo_turns * STRIP + own;
-            halo[i] = Pixel(share, row, (strip + 1) * STRIP + i / halo_turns)
-                          .load(args, channel, K % STRIP == 0 || channel < K);
+        for (int turn = 0; turn < halo_turns; turn++) {
+            const int i = turn * STRIP + own;
+            halo[turn] = Pixel(share, row, (strip + 1) * STRIP + i % halo_wide)
+                             .load(args, i / halo_wide, i < HALO * K);
         }
 
         mbarrier_wait(&shared.ring.empty[strip], (row - share.first + 1) % 2);
@@ -112,18 +110,21 @@ INLINE void produce(const Args *args, Shared &shared, const Share &share) {
             stage[i / 4][own] = {{tf32_bits(values[i]), tf32_bits(values[i + 1]),
                                   tf32_bits(values[i + 2]), tf32_bits(values[i + 3])}};
         UNROLL
-        for (int i = 0; i < HALO * halo_turns; i++) {
-            const int channel = i % halo_turns * STRIP + own;
+        for (int turn = 0; turn < halo_turns; turn++) {
+            const int i = turn * STRIP + own, channel = i / halo_wide;
             if (channel < CHANNELS)
-                stage[channel / 4][STRIP + i / halo_turns].word[channel % 4] = tf32_bits(halo[i]);
+                stage[channel / 4][STRIP + i % halo_wide].word[channel % 4] = tf32_bits(halo[turn]);
         }
         fence_for_async_readers();
         arrive_as_warp(&shared.ring.full[strip]);
     }
 }
 
-INLINE void store_row(const Args *args, const Share &share, idx row, int strip,
-                      const Turntable<TILE_FILTERS>::Share &sums) {
+INLINE void store_row(const Args *args, const Shared &shared, const Share &share, idx row,
+                      int strip) {
+    Turntable<TILE_FILTERS>::Share sums;
+    named_barrier_wait(FIRST_CONSUMER + strip, WARPGROUP);
+    shared.finished[strip].take(sums);
     UNROLL
     for (int which = 0; which < (PAIRED ? 1 : 2); which++) {
         const Pixel pixel(share, row, strip * STRIP + turned_position(which));
@@ -139,6 +140,18 @@ INLINE void store_row(const Args *args, const Share &share, idx row, int strip,
     }
 }
 
+INLINE void multiply_row(const Shared &shared, int strip, float (&sums)[3 * ROW_SUMS]) {
+    const u64 pixels = matrix_descriptor(shared.pixels[strip], sizeof shared.pixels[0][0]);
+    const u64 filters = matrix_descriptor(shared.filters, sizeof shared.filters[0][0][0]);
+    pin(sums);
+    wgmma_fence();
+    UNROLL
+    for (int i = 0; i < STEPS * TAPS; i++)
+        wgmma_tf32_from_shared(sums, pixels + i / TAPS * 2 * (STRIP + HALO) + i % TAPS,
+                               filters + i * 2 * 3 * TILE_FILTERS);
+    wgmma_commit();
+}
+
 INLINE void consume(const Args *args, Shared &shared, const Share &share) {
     float sums[3 * ROW_SUMS] = {};
     NO_UNROLL
@@ -146,31 +159,21 @@ INLINE void consume(const Args *args, Shared &shared, const Share &share) {
         /* The shuffle tells the compiler that a warp agrees on this, as descriptors require, and
          * keeps it from working them all out ahead of the loop. */
         const int strip = shuffle(thread_index() / WARPGROUP - 1, 0);
-        auto &stage = shared.strips[strip];
-        const u64 pixels = matrix_descriptor(stage.pixels, sizeof stage.pixels[0]);
-        const u64 filters = matrix_descriptor(shared.filters, sizeof shared.filters[0][0][0]);
-        pin(sums);
         mbarrier_wait(&shared.ring.full[strip], (row - share.first) % 2);
-        wgmma_fence();
-        UNROLL
-        for (int i = 0; i < STEPS * TAPS; i++)
-            wgmma_tf32_from_shared(sums, pixels + i / TAPS * 2 * (STRIP + HALO) + i % TAPS,
-                                   filters + i * 2 * 3 * TILE_FILTERS);
-        wgmma_commit();
+        multiply_row(shared, strip, sums);
+        store_row(args, shared, share, row - 1, strip);
         wgmma_wait<0>();
         pin(sums);
+        arrive_as_warp(&shared.ring.empty[strip]);
 
-        Turntable<TILE_FILTERS>::Share finished;
         named_barrier_wait(FIRST_CONSUMER + strip, WARPGROUP);
-        stage.finished.put(sums);
+        shared.finished[strip].put(sums);
         UNROLL
         for (int i = 0; i < 3 * ROW_SUMS; i++)
             sums[i] = i < 2 * ROW_SUMS ? sums[i + ROW_SUMS] : 0;
-        named_barrier_wait(FIRST_CONSUMER + strip, WARPGROUP);
-        stage.finished.take(finished);
-        arrive_as_warp(&shared.ring.empty[strip]);
-        store_row(args, share, row, strip, finished);
+        pin(sums);
     }
+    store_row(args, shared, share, share.end - 1, thread_index() / WARPGROUP - 1);
 }
 
 KERNEL(1) {
@@ -181,8 +184,11 @@ KERNEL(1) {
         shared.ring.init(STRIP / WARP, WARPGROUP / WARP);
     stage_filters(args, shared, share.first_filter);
     sync_block();
-    if (thread_index() < WARPGROUP)
+    if (thread_index() < WARPGROUP) {
+        shrink_registers<104>();
         produce(args, shared, share);
-    else
+    } else {
+        grow_registers<200>();
         consume(args, shared, share);
+    }
 }
