@@ -94,7 +94,7 @@ int store_cost(const Scheduler *s) {
     for (int i = kernel->family != FAMILY_MAP; i < kernel->epilogue.count; i++) {
         const Node *node = kernel->epilogue.items[i];
         cost += node->kind == NODE_MAP ? op_info(node->op)->cost : 0;
-        for (int arg = 0; arg < node->arg_count; arg++)
+        for (int arg = 0; node->kind != NODE_CONCAT && arg < node->arg_count; arg++)
             if (!in_epilogue(kernel, node->args[arg]))
                 cost += load_cost(s, node->args[arg]);
     }

@@ -178,19 +178,19 @@ static void print_load(Emitter *emitter, const Trace *trace, const Access *acces
 
 static void print_store(Emitter *emitter, const Trace *trace, const Access *access) {
     Text *text = &emitter->hooks;
-    const char *type = memory_type(access->node->dtype);
+    const char *live = live_lanes(trace, access->bound), *type = memory_type(access->node->dtype);
     REQUIRE(access->place);
     if (plan_is_alarm(trace->plan, access->place->buffer)) {
-        text_add(text, "    FOR_LANES(live) if (x%d[lane]) RAISE_ALARM(", access->number);
+        text_add(text, "    FOR_LANES(%s) if (x%d[lane]) RAISE_ALARM(", live, access->number);
         print_address(emitter, access, ANY_LANE);
         text_add(text, ");\n");
     } else if (index_is_regular(access->index)) {
         text_add(text, "    STORE(x%d, %s, ", access->number, type);
         print_address(emitter, access, FIRST_LANE);
-        text_add(text, ", %" PRId64 ", %d, live);\n", index_lane_step(access->index),
-                 access_width(trace, access));
+        text_add(text, ", %" PRId64 ", %d, %s);\n", index_lane_step(access->index),
+                 access_width(trace, access), live);
     } else {
-        text_add(text, "    FOR_LANES(live) write_%s(", type);
+        text_add(text, "    FOR_LANES(%s) write_%s(", live, type);
         print_address(emitter, access, ANY_LANE);
         text_add(text, ", x%d[lane]);\n", access->number);
     }

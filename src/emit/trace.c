@@ -74,23 +74,26 @@ static const Value *load(Trace *trace, const Node *node, const Place *place, con
     return add_value(trace, (Value){.kind = VALUE_LOADED, .dtype = node->dtype, .access = access});
 }
 
+static const Bound *add_bound(Trace *trace, const Bound *within, const Index *index,
+                              int64_t extent) {
+    for (int i = 0; i < trace->bounds.count; i++) {
+        const Bound *known = trace->bounds.items[i];
+        if (known->within == within && known->index == index && known->extent == extent)
+            return known;
+    }
+    const Bound bound = {trace->bounds.count, within, index, extent, trace->picks.count};
+    const Bound *copy = arena_copy(trace->indexer.arena, &bound, sizeof bound);
+    PUSH(trace->indexer.arena, trace->bounds, copy);
+    return copy;
+}
+
 /* Narrows *bound to 0 <= index < extent. False if no lane can be left. */
 static bool narrow(Trace *trace, const Bound **bound, const Index *index, int64_t extent) {
     const Interval range = index_range(index);
     if (range.high < 0 || range.low >= extent)
         return false;
-    if (range.low >= 0 && range.high < extent)
-        return true;
-    for (int i = 0; i < trace->bounds.count; i++) {
-        const Bound *known = trace->bounds.items[i];
-        if (known->within == *bound && known->index == index && known->extent == extent) {
-            *bound = known;
-            return true;
-        }
-    }
-    const Bound narrower = {trace->bounds.count, *bound, index, extent, trace->picks.count};
-    *bound = arena_copy(trace->indexer.arena, &narrower, sizeof narrower);
-    PUSH(trace->indexer.arena, trace->bounds, *bound);
+    if (range.low < 0 || range.high >= extent)
+        *bound = add_bound(trace, *bound, index, extent);
     return true;
 }
 
@@ -242,11 +245,12 @@ static const Index *address(Trace *trace, const Node *node, const Place *place,
     return index_affine(&trace->indexer, &layout, point, node->shape.rank);
 }
 
-static void add_store(Trace *trace, const Store *store, const Point *point, const Value *value) {
+static void add_store(Trace *trace, const Store *store, const Evaluated *element) {
     add_access(trace, (Access){.node = store->node,
                                .place = &store->place,
-                               .index = address(trace, store->node, &store->place, point),
-                               .stored = value});
+                               .index = address(trace, store->node, &store->place, &element->point),
+                               .bound = element->bound,
+                               .stored = element->value});
 }
 
 static const Value *evaluate(Trace *trace, const Node *node, const Point *point,
@@ -266,7 +270,7 @@ static const Value *evaluate(Trace *trace, const Node *node, const Point *point,
     const Value *value = place ? load(trace, node, place, address(trace, node, place, point), bound)
                                : compute(trace, node, point, bound);
     if (leads && trace->stores_lead)
-        add_store(trace, lead->stores.items, point, value);
+        add_store(trace, lead->stores.items, &(Evaluated){node, NULL, *point, value});
     return remember(trace, (Evaluated){node, bound, *point, value});
 }
 
@@ -298,9 +302,10 @@ const Value *trace_scalar(Trace *trace, const Node *node) {
     return evaluate(trace, node, &(Point){0}, NULL);
 }
 
-/* Where a bijective view has the element that its argument has at `inner`. Each of the argument's
- * indices is a number whose digits are the view's, from the largest step down. */
-static Point inverted(Trace *trace, const Node *view, const Point *inner) {
+/* Where a crop has the element that its argument has at `inner`, narrowing *bound to where it has
+ * it at all. Each of the argument's indices is a number whose digits are the view's, from the
+ * largest step down. */
+static Point inverted(Trace *trace, const Node *view, const Point *inner, const Bound **bound) {
     Point point = origin(trace, &view->shape);
     for (int row = 0; row < view->args[0]->shape.rank; row++) {
         const int64_t *step = view->view[row].step;
@@ -313,7 +318,12 @@ static Point inverted(Trace *trace, const Node *view, const Point *inner) {
                 digits.axis[at] = digits.axis[at - 1];
             digits.axis[at] = axis;
         }
-        index_split(&trace->indexer, inner->at[row], &view->shape, digits, &point);
+        const Interval kept = affine_range(&view->view[row], &view->shape);
+        const int64_t extent = kept.high - kept.low + 1;
+        const Index *number = index_scaled(&trace->indexer, inner->at[row], 1, -kept.low);
+        if (extent < view->args[0]->shape.dim[row] && !narrow(trace, bound, number, extent))
+            *bound = add_bound(trace, *bound, number, extent); /* It leaves no lane. */
+        index_split(&trace->indexer, number, &view->shape, digits, &point);
         for (int axis = 0; axis < view->shape.rank; axis++)
             if (step[axis] < 0)
                 point.at[axis] =
@@ -333,24 +343,33 @@ static const Value *argument(Trace *trace, DType dtype, int position) {
     return add_value(trace, (Value){.kind = VALUE_ARGUMENT, .dtype = dtype, .position = position});
 }
 
+static Evaluated placed_in(Trace *trace, const Node *concat, int part, Evaluated member) {
+    const Index **at = &member.point.at[concat->axis];
+    for (int i = 0; i < part; i++)
+        *at = index_scaled(&trace->indexer, *at, 1, concat->args[i]->shape.dim[concat->axis]);
+    member.node = concat;
+    return member;
+}
+
 /* Follows the root's element one node further into the epilogue. */
 static Evaluated follow(Trace *trace, const Evaluated *members, int count, const Node *node) {
     const Evaluated *from = NULL;
     for (int i = 0; !from && i < node->arg_count; i++)
         from = find_member(members, count, node->args[i]);
     REQUIRE(from);
-    Evaluated next = {.node = node, .point = from->point, .value = from->value};
+    Evaluated next = {node, from->bound, from->point, from->value};
     if (node->kind == NODE_RESULT) {
         next.value = argument(trace, node->dtype, node->index);
     } else if (node->kind == NODE_VIEW) {
-        next.point = inverted(trace, node, &from->point);
+        next.point = inverted(trace, node, &from->point, &next.bound);
     } else if (node->kind == NODE_RESHAPE) {
         next.point = reshaped(trace, &from->point, &from->node->shape, &node->shape);
     } else {
         const Value *args[3] = {0};
         for (int i = 0; i < node->arg_count; i++) {
             const Evaluated *member = find_member(members, count, node->args[i]);
-            args[i] = member ? member->value : evaluate(trace, node->args[i], &next.point, NULL);
+            args[i] =
+                member ? member->value : evaluate(trace, node->args[i], &next.point, next.bound);
         }
         next.value = operation(trace, node->op, node->dtype, args);
     }
@@ -368,14 +387,17 @@ static const Evaluated *add_epilogue(Trace *trace, const Kernel *kernel, Point p
         members[0].value = compute(trace, root, &point, NULL);
     else if (!node_is_tuple(root))
         members[0].value = argument(trace, root->dtype, 0);
-    for (int i = 1; i < count; i++)
-        members[i] = follow(trace, members, i, kernel->epilogue.items[i]);
+    for (int i = 1; i < count; i++) {
+        const Node *node = kernel->epilogue.items[i];
+        members[i] = node->kind == NODE_CONCAT ? placed_in(trace, node, kernel->part, members[0])
+                                               : follow(trace, members, i, node);
+    }
 
     for (int i = 0; i < kernel->stores.count; i++) {
         const Store *store = &kernel->stores.items[i];
         const Evaluated *member = find_member(members, count, store->node);
         REQUIRE(member && member->value);
-        add_store(trace, store, &member->point, member->value);
+        add_store(trace, store, member);
     }
     return members;
 }

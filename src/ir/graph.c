@@ -4,6 +4,7 @@
 #include "base/integers.h"
 #include "ir/view.h"
 
+#include <math.h>
 #include <string.h>
 
 static size_t view_bytes(const Node *node) {
@@ -210,6 +211,12 @@ Node *ir_guard_contract(Graph *graph, Node *contraction, Node *direct_a, Node *d
     REQUIRE(unsafe->dtype == BOOL && unsafe->shape.rank == 0);
     Node *args[] = {contraction->args[0], contraction->args[1], direct_a, direct_b, unsafe};
     return computed(graph, *contraction, args, COUNT_OF(args));
+}
+
+Node *ir_any_non_finite(Graph *graph, Node *x) {
+    Node *finite = ir_binary(graph, OP_LT, ir_unary(graph, OP_ABS, x),
+                             ir_full(graph, x->dtype, x->shape, INFINITY));
+    return ir_reduce(graph, REDUCE_MAX, ir_unary(graph, OP_NOT, finite), x->shape.rank);
 }
 
 Node *ir_param(Graph *graph, int index) {

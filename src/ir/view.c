@@ -157,23 +157,30 @@ bool counts_in_digits(const Affine *row, const Shape *shape, int64_t extent) {
     return place == extent;
 }
 
-bool node_is_bijective(const Node *node) {
-    if (node->kind != NODE_VIEW)
-        return node->kind == NODE_RESHAPE;
-    const Shape *source = &node->args[0]->shape;
-    if (node->padded || node_elements(node) != shape_elements(source))
+bool node_is_crop(const Node *node) {
+    if (node->kind != NODE_VIEW || node->padded)
         return false;
+    const int rank = node->args[0]->shape.rank;
     for (int axis = 0; axis < node->shape.rank; axis++) {
         int rows = 0;
-        for (int row = 0; row < source->rank; row++)
+        for (int row = 0; row < rank; row++)
             rows += node->view[row].step[axis] != 0;
         if (rows != (node->shape.dim[axis] > 1))
             return false;
     }
-    for (int row = 0; row < source->rank; row++)
-        if (!counts_in_digits(&node->view[row], &node->shape, source->dim[row]))
+    int64_t box = 1;
+    for (int row = 0; row < rank; row++) {
+        const Interval range = affine_range(&node->view[row], &node->shape);
+        if (!counts_in_digits(&node->view[row], &node->shape, range.high - range.low + 1))
             return false;
-    return true;
+        box *= range.high - range.low + 1;
+    }
+    return box == node_elements(node);
+}
+
+bool node_is_bijective(const Node *node) {
+    return node->kind == NODE_RESHAPE ||
+           (node_is_crop(node) && node_elements(node) == node_elements(node->args[0]));
 }
 
 bool node_varies_along(const Node *node, int axis) {

@@ -31,6 +31,9 @@ bool counts_in_digits(const Affine *row, const Shape *shape, int64_t extent);
 /* Whether `node` is a view or reshape that reads each element of its argument exactly once. */
 bool node_is_bijective(const Node *node);
 
+/* Whether `node` is a view that reads each element in a box of its argument exactly once. */
+bool node_is_crop(const Node *node);
+
 /* Whether `node`'s value can change along an axis. Looks through one view. */
 bool node_varies_along(const Node *node, int axis);
 

@@ -1,6 +1,9 @@
 /* A convolution is one contract over the axes [n, group, o, spatial..., c, taps...], with no group
- * axis when there is one group. A transposed one is an ordinary one for each phase of its stride.
- */
+ * axis when there is one group.
+ *
+ * A transposed one is an ordinary one for each phase of its stride. Along an axis, the phases are
+ * either joined, as one more axis of the filters right behind the position's, or are contractions
+ * of their own. Only rearrangements follow, so what comes next is the epilogue either way. */
 #include "lower/formula.h"
 #include "lower/window.h"
 
@@ -16,8 +19,8 @@ typedef struct Convolution {
     int64_t groups, inputs, outputs; /* Channels in each group. */
     bool transposed, tf32;
     Window window[MAX_SPATIAL];
-    /* Tap t of a window meets the weight's tap first_tap + t * tap_step. */
-    int64_t first_tap[MAX_SPATIAL], tap_step[MAX_SPATIAL];
+    /* Tap t of a window meets the weight's tap first_tap + t * tap_step + the joined phase. */
+    int64_t first_tap[MAX_SPATIAL], tap_step[MAX_SPATIAL], joined_phases[MAX_SPATIAL];
 } Convolution;
 
 /* Rounding must not make a result worse than eager's, so it is kept to where cuDNN was seen to
@@ -32,33 +35,56 @@ static bool rounds_to_tf32(const Call *call) {
             (channels >= SOME_CHANNELS && node_elements(x) / x->shape.dim[1] >= MANY_PIXELS));
 }
 
+/* Zeros stand for the taps that a phase lacks, and must not turn an Inf into a NaN. */
+static Node *guarded(const Convolution *conv, Node *contraction, const Affine *filter) {
+    Graph *g = conv->graph;
+    Node *pixels = contraction->args[CONTRACT_A];
+    Node *present = ir_padded_view(g, ir_full(g, BOOL, conv->weight->shape, 1), pixels->shape,
+                                   filter, (Scalar){0});
+    Node *input = conv->tf32 ? ir_unary(g, OP_ROUND_TF32, conv->input) : conv->input;
+    return ir_guard_contract(g, contraction, where(g, present, pixels, like(g, pixels, 0)),
+                             contraction->args[CONTRACT_B], ir_any_non_finite(g, input));
+}
+
+static int add_axis(Shape *shape, int64_t extent) {
+    shape_append(shape, extent);
+    return shape->rank - 1;
+}
+
 static Node *contracted(const Convolution *conv) {
     Graph *g = conv->graph;
-    const bool grouped = conv->groups > 1;
-    const int group = 1, o = 1 + grouped, c = o + 1 + conv->spatial;
-    Shape shape = SHAPE(conv->input->shape.dim[0], conv->groups);
-    shape.rank = c + 1 + conv->spatial;
-    shape.dim[o] = conv->outputs;
-    shape.dim[c] = conv->inputs;
-
+    Shape shape = {0};
     Affine image[MAX_RANK] = {0}, filter[MAX_RANK] = {0};
-    image[0].step[0] = image[1].step[c] = 1;
-    filter[0].step[conv->transposed ? c : o] = filter[1].step[conv->transposed ? o : c] = 1;
-    if (grouped) {
+    image[0].step[add_axis(&shape, conv->input->shape.dim[0])] = 1;
+    if (conv->groups > 1) {
+        const int group = add_axis(&shape, conv->groups);
         image[1].step[group] = conv->inputs;
         filter[0].step[group] = conv->transposed ? conv->inputs : conv->outputs;
     }
+    filter[conv->transposed].step[add_axis(&shape, conv->outputs)] = 1;
+    int position[MAX_SPATIAL];
     for (int i = 0; i < conv->spatial; i++) {
-        const int position = o + 1 + i, tap = c + 1 + i;
-        shape.dim[position] = conv->window[i].count;
-        shape.dim[tap] = conv->window[i].taps;
-        image[2 + i] = window_index(&conv->window[i], position, tap);
+        position[i] = add_axis(&shape, conv->window[i].count);
+        if (conv->joined_phases[i] > 1)
+            filter[2 + i].step[add_axis(&shape, conv->joined_phases[i])] = 1;
+    }
+    const int c = add_axis(&shape, conv->inputs);
+    image[1].step[c] = filter[!conv->transposed].step[c] = 1;
+    for (int i = 0; i < conv->spatial; i++) {
+        const int tap = add_axis(&shape, conv->window[i].taps);
+        image[2 + i] = window_index(&conv->window[i], position[i], tap);
         filter[2 + i].offset = conv->first_tap[i];
         filter[2 + i].step[tap] = conv->tap_step[i];
     }
-    Node *y = ir_contract(g, ir_padded_view(g, conv->input, shape, image, (Scalar){0}),
-                          ir_view(g, conv->weight, shape, filter), 1 + conv->spatial, conv->tf32);
-    return grouped ? merge_with_next(g, y, group) : y;
+    Node *filters = ir_padded_view(g, conv->weight, shape, filter, (Scalar){0});
+    Node *y = ir_contract(g, ir_padded_view(g, conv->input, shape, image, (Scalar){0}), filters,
+                          1 + conv->spatial, conv->tf32);
+    bool lacks_taps = false;
+    for (int i = 0; i < conv->spatial; i++)
+        lacks_taps |= conv->weight->shape.dim[2 + i] % conv->joined_phases[i] != 0;
+    return lacks_taps && y->kind == NODE_CONTRACT && dtype_is_float(y->dtype)
+               ? guarded(conv, y, filter)
+               : y;
 }
 
 /* In a transposed convolution, input i reaches output i * stride - padding + tap * dilation. So
@@ -83,19 +109,100 @@ static Convolution phase_of(Convolution conv, int axis, int64_t phase) {
     return conv;
 }
 
-/* Interleaves the phases of each spatial axis from `axis` on. */
-static Node *by_phases(const Convolution *conv, int axis) {
-    if (axis == conv->spatial || axis == MAX_SPATIAL)
-        return contracted(conv);
-    Graph *g = conv->graph;
-    const Window *whole = &conv->window[axis];
-    Node *phases[MAX_PHASES];
-    for (int phase = 0; phase < whole->stride; phase++) {
-        const Convolution part = phase_of(*conv, axis, phase);
-        phases[phase] = with_axis(g, by_phases(&part, axis + 1), 3 + axis);
+/* Makes the phases of an undilated axis share their windows. With stride 2, no padding and 3 taps,
+ * output 2j + p is x[j-1] w[2 + p] + x[j] w[p], where w[3] is 0. Returns how many results precede
+ * the first output: none, unless starting early saves a tap. */
+static int64_t join_phases(Convolution *conv, int axis) {
+    const Window whole = conv->window[axis];
+    const int64_t stride = whole.stride, taps = ceil_div(whole.taps, stride);
+    const int64_t late = floor_mod(-whole.padding, stride);
+    const int64_t early = late + whole.taps <= taps * stride ? 0 : stride - late;
+    const int64_t reach = ceil_div(whole.padding - early, stride);
+    conv->joined_phases[axis] = stride;
+    conv->first_tap[axis] = (taps - 1 - reach) * stride + whole.padding - early;
+    conv->tap_step[axis] = -stride;
+    conv->window[axis] =
+        (Window){ceil_div(early + whole.count, stride), taps, 1, taps - 1 - reach, 1};
+    return early;
+}
+
+/* Joined phases share their pixels and are stored side by side, but may multiply by zeros. That is
+ * free while the stores take longer, and tensor cores have products to spare. */
+static bool can_afford_zeros(const Convolution *conv, const Call *call) {
+    const bool gpu = call->options->device == BALUN_CUDA;
+    const double free_products = gpu ? 128 : 48, most_waste = gpu ? 2.5 : 1.25;
+    double products = (double)conv->inputs, waste = 1;
+    for (int axis = 0; axis < conv->spatial; axis++) {
+        const Window *window = &conv->window[axis];
+        const int64_t taps = ceil_div(window->taps, window->stride);
+        products *= (double)taps;
+        if (window->dilation == 1)
+            waste *= (double)(taps * window->stride) / (double)window->taps;
     }
-    Node *y = merge_with_next(g, ir_concat(g, phases, (int)whole->stride, 3 + axis), 2 + axis);
-    return ir_slice(g, y, 2 + axis, 0, whole->count, 1);
+    return products <= free_products || waste <= most_waste;
+}
+
+/* The contractions of the phases that stay apart, end to end along the first axis. */
+static Node *separate_phases(const Convolution *conv, const Shape *apart) {
+    Node *parts[MAX_PHASES];
+    const Affine place = row_major(apart);
+    const int count = (int)shape_elements(apart);
+    for (int i = 0; i < count; i++) {
+        Convolution part = *conv;
+        for (int axis = 0; axis < conv->spatial; axis++)
+            if (conv->joined_phases[axis] == 1)
+                part = phase_of(part, axis, i / place.step[axis] % apart->dim[axis]);
+        parts[i] = contracted(&part);
+    }
+    return ir_concat(conv->graph, parts, count, 0);
+}
+
+/* Moves each axis of separate phases out of the batch, to behind its positions. */
+static Node *interleaved(const Convolution *conv, Node *parts, const Shape *apart) {
+    const int64_t batch = conv->input->shape.dim[0];
+    const Affine place = row_major(apart);
+    Shape shape = {0};
+    Affine index[MAX_RANK] = {0};
+    index[0].step[add_axis(&shape, batch)] = 1;
+    int row = 1;
+    for (; row < 2 + (conv->groups > 1); row++)
+        index[row].step[add_axis(&shape, parts->shape.dim[row])] = 1;
+    for (int axis = 0; axis < conv->spatial; axis++) {
+        for (const int end = row + 1 + (conv->joined_phases[axis] > 1); row < end; row++)
+            index[row].step[add_axis(&shape, parts->shape.dim[row])] = 1;
+        if (apart->dim[axis] > 1)
+            index[0].step[add_axis(&shape, apart->dim[axis])] = place.step[axis] * batch;
+    }
+    return ir_view(conv->graph, parts, shape, index);
+}
+
+static Node *by_phases(Convolution conv, const Call *call) {
+    const bool zeros = can_afford_zeros(&conv, call);
+    int spare_axes = MAX_RANK - (3 + (conv.groups > 1) + 2 * conv.spatial);
+    Shape result = SHAPE(conv.input->shape.dim[0], conv.groups * conv.outputs);
+    result.rank += conv.spatial;
+    Shape uncropped = result, apart = {.rank = conv.spatial};
+    Affine crop[MAX_RANK] = {{.step = {1}}, {.step = {0, 1}}};
+    for (int axis = conv.spatial - 1; axis >= 0; axis--) {
+        const Window whole = conv.window[axis];
+        REQUIRE(whole.stride > 0);
+        const bool joins = whole.stride > 1 && whole.dilation == 1 && spare_axes > 0 &&
+                           (zeros || whole.taps % whole.stride == 0);
+        const int64_t early = joins ? join_phases(&conv, axis) : 0;
+        spare_axes -= joins;
+        apart.dim[axis] = joins ? 1 : whole.stride;
+        result.dim[2 + axis] = whole.count;
+        uncropped.dim[2 + axis] = round_up(early + whole.count, whole.stride);
+        crop[2 + axis].offset = early;
+        crop[2 + axis].step[2 + axis] = 1;
+    }
+    Node *y = interleaved(&conv, separate_phases(&conv, &apart), &apart);
+    return ir_view(conv.graph, ir_reshape(conv.graph, y, uncropped), result, crop);
+}
+
+static Node *ordinary(const Convolution *conv) {
+    Node *y = contracted(conv);
+    return conv->groups > 1 ? merge_with_next(conv->graph, y, 1) : y;
 }
 
 static Window window_along(const Call *call, int axis, int axes) {
@@ -143,7 +250,7 @@ static Convolution convolution_of(const Call *call) {
     int64_t phases = 1;
     for (int axis = 0; axis < conv.spatial; axis++) {
         conv.window[axis] = window_along(call, axis, conv.spatial);
-        conv.tap_step[axis] = 1;
+        conv.tap_step[axis] = conv.joined_phases[axis] = 1;
         shape_append(&result, conv.window[axis].count);
         phases *= conv.transposed ? conv.window[axis].stride : 1;
         if (phases > MAX_PHASES)
@@ -156,7 +263,7 @@ static Convolution convolution_of(const Call *call) {
 static Value lower_convolution(const Call *call) {
     Graph *g = call->graph;
     const Convolution conv = convolution_of(call);
-    Node *y = conv.transposed ? by_phases(&conv, 0) : contracted(&conv);
+    Node *y = conv.transposed ? by_phases(conv, call) : ordinary(&conv);
     Node *bias = call->arg[BIAS].tensor;
     if (bias) {
         demand_same_dtype(call->arg[INPUT].tensor, bias);

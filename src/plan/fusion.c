@@ -19,6 +19,7 @@ enum {
 
 typedef struct Tally {
     int readers;
+    int uses;       /* As an argument, by views too. */
     double rereads; /* How often one reader fetches each element. */
     double spread;  /* How many times a view repeats it, or a map of it. */
     bool wanted;    /* By the caller. */
@@ -56,6 +57,8 @@ static bool rearranges(const Node *node) {
 /* A reader of a view counts as a reader of what it views. */
 static void count_reads(Tally *tally, const Node *reader) {
     const Tally *own = &tally[reader->id];
+    for (int i = 0; i < reader->arg_count; i++)
+        tally[reader->args[i]->id].uses++;
     /* The direct operands of a guarded contraction are almost never read. */
     const int count = reader->kind == NODE_CONTRACT ? 2 : reader->arg_count;
     for (int i = 0; i < count; i++) {
@@ -86,6 +89,22 @@ static Node *later_root(const Fuser *fuser, Node *a, Node *b) {
     return order > 0 ? a : b;
 }
 
+static bool has_one_use(const Fuser *fuser, const Node *node) {
+    return fuser->tally[node->id].uses == 1 && !fuser->tally[node->id].wanted;
+}
+
+/* Nothing else reads such parts, so they can wait for all that the concat's epilogue needs. */
+static bool can_be_shared_out(const Fuser *fuser, const Node *node) {
+    bool any = false;
+    for (int i = 0; node->kind == NODE_CONCAT && i < node->arg_count; i++) {
+        const Node *part = node->args[i];
+        if (part->kind != NODE_CONST && !(part->kind == NODE_CONTRACT && has_one_use(fuser, part)))
+            return false;
+        any |= part->kind == NODE_CONTRACT;
+    }
+    return any;
+}
+
 static void make_root(Fuser *fuser, Node *node) {
     Tally *tally = &fuser->tally[node->id];
     tally->depth = tally->last ? fuser->tally[tally->last->id].depth + 1 : 1;
@@ -94,7 +113,8 @@ static void make_root(Fuser *fuser, Node *node) {
     Fusion *fusion = &fuser->fusion[node->id];
     fusion->root = node;
     fusion->arrangement = ir_intern(fuser->graph, &in_order);
-    for (int i = 0; node->kind == NODE_CONCAT && i < node->arg_count; i++)
+    fusion->shared_out = can_be_shared_out(fuser, node);
+    for (int i = 0; node->kind == NODE_CONCAT && !fusion->shared_out && i < node->arg_count; i++)
         fusion->piecewise |= i >= MOST_INLINED_PARTS || fuser->fusion[node->args[i]->id].root;
 }
 
@@ -102,7 +122,10 @@ static bool join_epilogue(Fuser *fuser, Node *node) {
     Node *root = fuser->tally[node->id].last;
     if (!root || fuser->fusion[root->id].piecewise)
         return false;
-    if (node->kind != NODE_MAP && node->kind != NODE_RESULT && !node_is_bijective(node))
+    /* A crop masks the stores behind it. Several of one tensor would each have their own. */
+    const bool crops = (root->kind == NODE_CONTRACT || fuser->fusion[root->id].shared_out) &&
+                       node_is_crop(node) && has_one_use(fuser, node->args[0]);
+    if (node->kind != NODE_MAP && node->kind != NODE_RESULT && !node_is_bijective(node) && !crops)
         return false;
     Node *arrangement = NULL;
     for (int i = 0; i < node->arg_count; i++) {
@@ -204,7 +227,8 @@ static void fuse_node(Fuser *fuser, Node *node) {
     add_up_arguments(fuser, node);
     fuser->fusion[node->id].awaited = tally->last;
     /* A short reduce that is spread back over its rows can become a pass, and be computed once. */
-    if (is_heavy(node) || (reduce_unrolls(node) && tally->spread == (double)reduced_length(node))) {
+    if (is_heavy(node) || can_be_shared_out(fuser, node) ||
+        (reduce_unrolls(node) && tally->spread == (double)reduced_length(node))) {
         fuser->tally[node->id].size = 1;
         make_root(fuser, node);
     } else if (!join_epilogue(fuser, node)) {

@@ -8,6 +8,7 @@ typedef struct Fusion {
     Node *root; /* The root whose kernel produces this node, or NULL if its readers compute it. */
     Node *arrangement;  /* With `root`: stands for where the root's elements lie in this node. */
     bool piecewise;     /* A concat whose parts are written to it separately. Its own root. */
+    bool shared_out;    /* A concat whose epilogue runs in the kernel of each part. Its own root. */
     Node *awaited;      /* The last root that it depends on, itself apart. */
     bool oversized;     /* Whether only its size kept it out of that root's epilogue. */
     const char *reason; /* Why it is a root, if it need not have been. */

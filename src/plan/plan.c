@@ -123,8 +123,15 @@ static void place_node(Planner *planner, Node *node, Place place, const char *re
         plan->places[node->id] = arena_copy(plan->arena, &place, sizeof place);
 }
 
-/* A view costs its readers nothing, so what it views is stored. */
+static bool is_shared_out(const Planner *planner, const Node *root) {
+    return root && planner->fusion[root->id].shared_out;
+}
+
+/* A view costs its readers nothing, so what it views is stored. But parts that are interleaved are
+ * cheaper to scatter once than to gather. */
 static Node *node_to_store(const Planner *planner, Node *node) {
+    if (is_shared_out(planner, planner->fusion[node->id].root))
+        return node;
     while (!plan_place(planner->plan, node) && planner->fusion[node->id].root != node &&
            (node->kind == NODE_VIEW || node->kind == NODE_RESHAPE))
         node = node->args[0];
@@ -162,7 +169,9 @@ static void place_shared_nodes(Planner *planner) {
     const char **reasons = NEW_ARRAY(plan->arena, const char *, plan->planned_nodes);
     for (int id = plan->planned_nodes - 1; id >= 0; id--) {
         const Node *reader = planner->graph->nodes.items[id];
-        for (int i = 0; planner->live[id] && i < reader->arg_count; i++) {
+        if (!planner->live[id] || is_shared_out(planner, reader))
+            continue;
+        for (int i = 0; i < reader->arg_count; i++) {
             Node *arg = reader->args[i];
             const Node *root = planner->fusion[arg->id].root;
             if (root && root != planner->fusion[id].root)
@@ -258,6 +267,14 @@ static void mark_reader(Planner *planner, Group *group, Node *in_memory) {
         planner->last_reader[in_memory->index] = group->position;
 }
 
+static void take_position(Planner *planner, Node *root, int position) {
+    planner->groups[root->id].position = position;
+    visit_reads(planner, &planner->groups[root->id], mark_reader);
+    for (int i = 0; is_shared_out(planner, root) && i < root->arg_count; i++)
+        if (producer(planner, root->args[i]))
+            take_position(planner, root->args[i], position);
+}
+
 /* Depth first, which keeps temporaries short-lived. The stack is explicit as chains can be long. */
 static void order_groups_for(Planner *planner, const Node *wanted) {
     if (!node_elements(wanted))
@@ -275,8 +292,7 @@ static void order_groups_for(Planner *planner, const Node *wanted) {
         stack.count--;
         if (!group->position) {
             PUSH(arena, planner->order, root);
-            group->position = planner->order.count;
-            visit_reads(planner, group, mark_reader);
+            take_position(planner, root, planner->order.count);
         }
     }
 }
@@ -305,7 +321,8 @@ static bool updates_in_place(const Planner *planner, const Update *update) {
     if (lead != 0)
         return lead > 0;
     /* Other families may run an element's store hook twice. */
-    if (kernel->family != FAMILY_MAP && kernel->family != FAMILY_REDUCE)
+    if ((kernel->family != FAMILY_MAP && kernel->family != FAMILY_REDUCE) ||
+        is_shared_out(planner, kernel->root))
         return false;
     const Node *arrangement = planner->fusion[update->node->id].arrangement;
     for (int member = 0; member < kernel->epilogue.count; member++) {
@@ -333,13 +350,30 @@ static void note_declined(Plan *plan, const Kernel *kernel) {
                                               kernel->stores.items[i].reason));
 }
 
+static void add_kernel(Plan *plan, Kernel *kernel) {
+    PUSH(plan->arena, plan->kernels, kernel);
+    if (is_guarded(kernel->root))
+        PUSH(plan->arena, plan->kernels, repair_kernel(plan, kernel));
+}
+
+static Kernel *kernel_of_part(Plan *plan, const Kernel *concat, int part) {
+    Node *root = concat->root->args[part];
+    Kernel *kernel = new_kernel(plan, root->kind == NODE_CONST ? copy_of(plan->graph, root) : root);
+    for (int i = 0; i < concat->epilogue.count; i++)
+        PUSH(plan->arena, kernel->epilogue, concat->epilogue.items[i]);
+    kernel->stores = concat->stores;
+    kernel->part = part;
+    return kernel;
+}
+
 static void add_kernels(Planner *planner, Node *root) {
     Plan *plan = planner->plan;
     Kernel *kernel = producer(planner, root);
     if (kernel) {
-        PUSH(plan->arena, plan->kernels, kernel);
-        if (is_guarded(root))
-            PUSH(plan->arena, plan->kernels, repair_kernel(plan, kernel));
+        for (int i = 0; is_shared_out(planner, root) && i < root->arg_count; i++)
+            add_kernel(plan, kernel_of_part(plan, kernel, i));
+        if (!is_shared_out(planner, root))
+            add_kernel(plan, kernel);
         return;
     }
     note_declined(plan, planner->groups[root->id].kernel);
@@ -375,8 +409,11 @@ static void list_kernels(Planner *planner) {
             PUSH(plan->arena, late_copies, store);
         }
     }
-    for (int i = 0; i < planner->order.count; i++)
-        add_kernels(planner, planner->order.items[i]);
+    for (int i = 0; i < planner->order.count; i++) {
+        Node *root = planner->order.items[i];
+        if (planner->groups[root->id].position == i + 1) /* Or it has moved to its concat's. */
+            add_kernels(planner, root);
+    }
     for (int i = 0; i < late_copies.count; i++)
         add_copy_kernel(plan, late_copies.items[i].node, late_copies.items[i].place);
 }

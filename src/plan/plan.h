@@ -56,6 +56,7 @@ typedef struct Kernel {
     Node *condition;       /* If set, the kernel does nothing unless this BOOL scalar is true. */
     LIST(Node *) epilogue; /* The root first, in order of id. */
     LIST(Store) stores;
+    int part; /* If a concat follows the root in the epilogue, which of its parts the root is. */
     /* A kernel of passes has no epilogue. Its work is the first reduce, its root is what that
      * reduces, and its stores are those of all the passes. Only the last pass may be a map. */
     LIST(RowPass) passes;

@@ -191,12 +191,6 @@ static Node *with_number(Graph *graph, Op op, Node *x, double number) {
     return number == 1 ? x : ir_binary(graph, op, x, ir_full(graph, x->dtype, x->shape, number));
 }
 
-static Node *holds_non_finite(Graph *graph, Node *x) {
-    Node *finite = ir_binary(graph, OP_LT, ir_unary(graph, OP_ABS, x),
-                             ir_full(graph, x->dtype, x->shape, INFINITY));
-    return ir_reduce(graph, REDUCE_MAX, ir_unary(graph, OP_NOT, finite), x->shape.rank);
-}
-
 /* The sum of the contraction over the window, times `shrink`. */
 static Node *pooled_contraction(Graph *graph, const Pattern *pattern, const Pooling *pooling,
                                 double shrink) {
@@ -218,7 +212,7 @@ static Node *pooled_contraction(Graph *graph, const Pattern *pattern, const Pool
     Node *contraction =
         ir_contract(graph, operands[0], operands[1], pattern->contraction->axes, false);
     return ir_guard_contract(graph, contraction, direct[0], direct[1],
-                             holds_non_finite(graph, weights));
+                             ir_any_non_finite(graph, weights));
 }
 
 /* The new form of sum / divisor, or NULL. */

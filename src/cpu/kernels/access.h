@@ -100,6 +100,11 @@ INLINE void store_raw(char *p, const void *raw, int size, idx stride, lanes_t li
         store_dense((float *)p, v_load(raw), live);
     } else if (size == sizeof(float) && stride == -1) {
         store_dense((float *)p - (LANES - 1), v_reverse(v_load(raw)), reversed_lanes(live));
+    } else if (size == sizeof(float) && stride == 2) {
+        const vf x = v_load(raw), wanted = (vf)lanes_as_mask(live), none = {0};
+        v_store_lanes((float *)p, v_zip(x, x, 0), mask_as_lanes((vb)v_zip(wanted, none, 0)));
+        v_store_lanes((float *)p + LANES, v_zip(x, x, 1),
+                      mask_as_lanes((vb)v_zip(wanted, none, 1)));
     } else if (stride == 1 && live == ALL_LANES) {
         __builtin_memcpy(p, raw, (u64)size * LANES);
     } else {
