@@ -19,7 +19,7 @@ typedef struct Geometry {
 
 /* sizeof(Turntable<filters>), of kernels/turn.cuh. */
 static inline int64_t turntable_bytes(int64_t filters) {
-    return filters / 4 * 74 * 16;
+    return filters / 4 * 70 * 16;
 }
 
 bool has_windows(const Matmul *matmul);

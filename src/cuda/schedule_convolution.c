@@ -36,7 +36,7 @@ static bool suits(const Convolution *convolution) {
 
 static int64_t shared_bytes_for(const int64_t *filter, int outputs) {
     const int64_t channels = round_up(filter[1], 8);
-    const int64_t stage = channels * (STRIP + filter[3] - 1) * 4 + turntable_bytes(outputs);
+    const int64_t stage = channels * (STRIP + filter[3] - 1) * 4 + turntable_bytes(32);
     return STRIPS * (stage + 16) + outputs * channels * 3 * filter[3] * 4;
 }
 

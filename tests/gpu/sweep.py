@@ -17,10 +17,11 @@ from contextlib import contextmanager
 from functools import partial
 
 import torch
-from shapes import PORTABLE, SHAPES
+from shapes import PORTABLE, SHAPES, workload
 
 import balun
 from balun.tools.correctness import Reference
+from balun.tools.problems import find_problems
 from balun.tools.timing import L2_FLUSH_BYTES, cuda_trial
 
 SECONDS_A_TURN = 30
@@ -67,7 +68,7 @@ def sweep(name, defaults_only, lock_path, results_path):
         choose(choice)
         with balun.record(timing=True) as recording:
             compiled(*inputs)
-        (segment,) = recording.segments
+        segment = recording.segments[0]  # Only a random operator makes more than one.
         kernels = segment.report["kernels"]
         with turn_on_gpu(lock_path):
             reference.restore()
@@ -102,7 +103,10 @@ def main():
     parser.add_argument("--only", default="", help="a regular expression for the shapes' names")
     parser.add_argument("--defaults", action="store_true", help="try no other tile choices")
     parser.add_argument("--jobs", type=int, default=min(8, os.cpu_count()))
+    parser.add_argument("--problems", help="a folder of KernelBench files, to join the shapes")
     options = parser.parse_args()
+    for problem in find_problems([options.problems] if options.problems else []):
+        SHAPES[problem.name] = workload(str(problem.path))
     names = [name for name in SHAPES if re.search(options.only, name)]
     open(options.results, "w").close()
 

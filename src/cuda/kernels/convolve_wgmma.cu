@@ -22,11 +22,15 @@ constexpr int FILTER_TILES = pieces(FILTERS, TILE_FILTERS);
 constexpr idx SPAN = pieces(WIDTH, 2) * 2, BANDS = pieces(IMAGES * SPAN, 2 * STRIP * BAND);
 enum { FIRST_CONSUMER = 1 }; /* Named barriers: one for each consumer. */
 
+/* Shared memory is kept under 196 KB, because the next size leaves L1 too small for the loads that
+ * are in flight. So a row is turned 32 filters at a time. */
+constexpr int TURN_FILTERS = 32, TURNS = TILE_FILTERS / TURN_FILTERS, TURN_SUMS = TURN_FILTERS / 2;
+
 struct Shared {
     /* Along N the last vertical tap comes first, as it adds to the oldest output row. */
     Group filters[STEPS][TAPS][2][3 * TILE_FILTERS];
     Group pixels[2][CHANNELS / 4][STRIP + HALO];
-    Turntable<TILE_FILTERS> finished[2];
+    Turntable<TURN_FILTERS> turntables[2];
     Ring ring; /* A stage for each strip. */
 };
 
@@ -120,23 +124,34 @@ INLINE void produce(const Args *args, Shared &shared, const Share &share) {
     }
 }
 
-INLINE void store_row(const Args *args, const Shared &shared, const Share &share, idx row,
-                      int strip) {
-    Turntable<TILE_FILTERS>::Share sums;
-    named_barrier_wait(FIRST_CONSUMER + strip, WARPGROUP);
-    shared.finished[strip].take(sums);
+/* The first turn's sums are on the turntable already, and any second turn's are `rest`. */
+INLINE void store_row(const Args *args, Shared &shared, const Share &share, idx row, int strip,
+                      const float (&rest)[TURN_SUMS]) {
+    auto &turntable = shared.turntables[strip];
+    Turntable<TURN_FILTERS>::Share sums[TURNS];
+    UNROLL
+    for (int turn = 0; turn < TURNS; turn++) {
+        if (turn > 0) {
+            named_barrier_wait(FIRST_CONSUMER + strip, WARPGROUP);
+            turntable.put(rest);
+        }
+        named_barrier_wait(FIRST_CONSUMER + strip, WARPGROUP);
+        turntable.take(sums[turn]);
+    }
     UNROLL
     for (int which = 0; which < (PAIRED ? 1 : 2); which++) {
         const Pixel pixel(share, row, strip * STRIP + turned_position(which));
         if (pixel.y < 2 || row < share.first + 2 || pixel.image >= IMAGES ||
             pixel.x >= WIDTH - HALO)
             continue;
-        Turntable<TILE_FILTERS>::store_share(
-            sums, which, share.first_filter,
-            (WIDTH - HALO) % 2 ? live_lanes<WIDTH - HALO, 2>(pixel.x) : 3,
-            [&](idx filter, lanes_t live, const float *values) {
-                store(args, pixel.image, filter, pixel.y - 2, pixel.x, live, values);
-            });
+        UNROLL
+        for (int turn = 0; turn < TURNS; turn++)
+            turntable.store_share(sums[turn], which, share.first_filter + turn * TURN_FILTERS,
+                                  (WIDTH - HALO) % 2 ? live_lanes<WIDTH - HALO, 2>(pixel.x) : 3,
+                                  [&](idx filter, lanes_t live, const float *values) {
+                                      store(args, pixel.image, filter, pixel.y - 2, pixel.x, live,
+                                            values);
+                                  });
     }
 }
 
@@ -153,7 +168,7 @@ INLINE void multiply_row(const Shared &shared, int strip, float (&sums)[3 * ROW_
 }
 
 INLINE void consume(const Args *args, Shared &shared, const Share &share) {
-    float sums[3 * ROW_SUMS] = {};
+    float sums[3 * ROW_SUMS] = {}, rest[TURN_SUMS] = {};
     NO_UNROLL
     for (idx row = share.first; row < share.end; row++) {
         /* The shuffle tells the compiler that a warp agrees on this, as descriptors require, and
@@ -161,19 +176,23 @@ INLINE void consume(const Args *args, Shared &shared, const Share &share) {
         const int strip = shuffle(thread_index() / WARPGROUP - 1, 0);
         mbarrier_wait(&shared.ring.full[strip], (row - share.first) % 2);
         multiply_row(shared, strip, sums);
-        store_row(args, shared, share, row - 1, strip);
+        store_row(args, shared, share, row - 1, strip, rest);
         wgmma_wait<0>();
         pin(sums);
         arrive_as_warp(&shared.ring.empty[strip]);
 
         named_barrier_wait(FIRST_CONSUMER + strip, WARPGROUP);
-        shared.finished[strip].put(sums);
+        shared.turntables[strip].put(sums);
+        UNROLL
+        for (int i = 0; i < TURN_SUMS; i++)
+            rest[i] = sums[TURN_SUMS + i];
         UNROLL
         for (int i = 0; i < 3 * ROW_SUMS; i++)
             sums[i] = i < 2 * ROW_SUMS ? sums[i + ROW_SUMS] : 0;
         pin(sums);
+        pin(rest);
     }
-    store_row(args, shared, share, share.end - 1, thread_index() / WARPGROUP - 1);
+    store_row(args, shared, share, share.end - 1, thread_index() / WARPGROUP - 1, rest);
 }
 
 KERNEL(1) {

@@ -16,7 +16,7 @@ template <int COUNT> struct Turntable {
     typedef Vector<float, 4> Share[OWNED][2];
 
     /* Even positions, then odd ones. The gaps keep every access free of bank conflicts. */
-    Vector<float, 4> groups[COUNT / 4][74];
+    Vector<float, 4> groups[COUNT / 4][70];
 
     static INLINE int slot(int position) { return position % 2 * 36 + position / 2; }
     static INLINE int first_own_filter() { return thread_index() / WARP % 4 * 4 * OWNED; }
