@@ -168,6 +168,11 @@ static inline int64_t node_elements(const Node *node) {
     return shape_elements(&node->shape);
 }
 
+static inline bool is_direct_operand(const Node *node, int argument) {
+    return node->kind == NODE_CONTRACT &&
+           (argument == CONTRACT_DIRECT_A || argument == CONTRACT_DIRECT_B);
+}
+
 static inline int node_results(const Node *node) {
     if (node->kind == NODE_LOOP)
         return node->cell->states;

@@ -59,9 +59,10 @@ static void count_reads(Tally *tally, const Node *reader) {
     const Tally *own = &tally[reader->id];
     for (int i = 0; i < reader->arg_count; i++)
         tally[reader->args[i]->id].uses++;
-    /* The direct operands of a guarded contraction are almost never read. */
-    const int count = reader->kind == NODE_CONTRACT ? 2 : reader->arg_count;
-    for (int i = 0; i < count; i++) {
+    /* The direct operands of a guarded contraction, and what only they need, are seldom read. */
+    for (int i = 0; (own->readers || own->wanted) && i < reader->arg_count; i++) {
+        if (is_direct_operand(reader, i))
+            continue;
         const Node *arg = reader->args[i];
         double rereads = reader->kind == NODE_CONTRACT ? 1.0 / CONTRACTION_TILE : 1;
         if (rearranges(reader))
@@ -226,6 +227,7 @@ static void fuse_node(Fuser *fuser, Node *node) {
     const Tally *tally = &fuser->tally[node->id];
     add_up_arguments(fuser, node);
     fuser->fusion[node->id].awaited = tally->last;
+    fuser->fusion[node->id].wanted = tally->wanted;
     /* A short reduce that is spread back over its rows can become a pass, and be computed once. */
     if (is_heavy(node) || can_be_shared_out(fuser, node) ||
         (reduce_unrolls(node) && tally->spread == (double)reduced_length(node))) {

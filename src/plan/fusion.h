@@ -9,6 +9,7 @@ typedef struct Fusion {
     Node *arrangement;  /* With `root`: stands for where the root's elements lie in this node. */
     bool piecewise;     /* A concat whose parts are written to it separately. Its own root. */
     bool shared_out;    /* A concat whose epilogue runs in the kernel of each part. Its own root. */
+    bool wanted;        /* By the caller. */
     Node *awaited;      /* The last root that it depends on, itself apart. */
     bool oversized;     /* Whether only its size kept it out of that root's epilogue. */
     const char *reason; /* Why it is a root, if it need not have been. */

@@ -24,8 +24,9 @@ typedef struct Planner {
     const Fusion *fusion;
     const Affine **layouts; /* By id, where not row-major. */
     Group *groups;          /* By the root's id. */
-    int *seen_by;           /* By id: the latest walk to reach the node. */
-    int *last_reader;       /* By input: the position of the last group to read it. */
+    Node **needed_if; /* By id: the guard without which nothing reads the node, if there is one. */
+    int *seen_by;     /* By id: the latest walk to reach the node. */
+    int *last_reader; /* By input: the position of the last group to read it. */
     int walk;
     LIST(Node *) order;
 } Planner;
@@ -255,6 +256,9 @@ static void visit_reads(Planner *planner, Group *group, Visit *visit) {
         for (int i = 0; i < node->arg_count; i++)
             walk_reads(planner, group, node->args[i], visit);
     }
+    const Node *root = group->kernel->root;
+    if (root->kind == NODE_CONTRACT && planner->needed_if[root->id])
+        walk_reads(planner, group, planner->needed_if[root->id], visit);
 }
 
 static void add_need(Planner *planner, Group *group, Node *in_memory) {
@@ -350,7 +354,13 @@ static void note_declined(Plan *plan, const Kernel *kernel) {
                                               kernel->stores.items[i].reason));
 }
 
-static void add_kernel(Plan *plan, Kernel *kernel) {
+/* A contraction that only a repair reads runs only then, in its general form. */
+static void add_kernel(const Planner *planner, Kernel *kernel) {
+    Plan *plan = planner->plan;
+    if (kernel->family == FAMILY_CONTRACT && planner->needed_if[kernel->root->id]) {
+        *kernel = kernel_as_reduce(plan, kernel);
+        kernel->condition = planner->needed_if[kernel->root->id];
+    }
     PUSH(plan->arena, plan->kernels, kernel);
     if (is_guarded(kernel->root))
         PUSH(plan->arena, plan->kernels, repair_kernel(plan, kernel));
@@ -371,9 +381,9 @@ static void add_kernels(Planner *planner, Node *root) {
     Kernel *kernel = producer(planner, root);
     if (kernel) {
         for (int i = 0; is_shared_out(planner, root) && i < root->arg_count; i++)
-            add_kernel(plan, kernel_of_part(plan, kernel, i));
+            add_kernel(planner, kernel_of_part(plan, kernel, i));
         if (!is_shared_out(planner, root))
-            add_kernel(plan, kernel);
+            add_kernel(planner, kernel);
         return;
     }
     note_declined(plan, planner->groups[root->id].kernel);
@@ -416,6 +426,25 @@ static void list_kernels(Planner *planner) {
     }
     for (int i = 0; i < late_copies.count; i++)
         add_copy_kernel(plan, late_copies.items[i].node, late_copies.items[i].place);
+}
+
+static Node **find_conditions(const Planner *planner) {
+    const Graph *graph = planner->graph;
+    const int count = planner->plan->planned_nodes;
+    Node **needed_if = NEW_ARRAY(graph->arena, Node *, count);
+    bool *reached = NEW_ARRAY(graph->arena, bool, count);
+    for (int id = count - 1; id >= 0; id--) {
+        const Node *node = graph->nodes.items[id];
+        if (planner->fusion[id].wanted)
+            needed_if[id] = NULL;
+        for (int i = 0; planner->live[id] && i < node->arg_count; i++) {
+            Node *guard = is_direct_operand(node, i) ? node->args[CONTRACT_UNSAFE] : needed_if[id];
+            const int arg = node->args[i]->id;
+            needed_if[arg] = !reached[arg] || needed_if[arg] == guard ? guard : NULL;
+            reached[arg] = true;
+        }
+    }
+    return needed_if;
 }
 
 static void form_groups(Planner *planner) {
@@ -469,6 +498,7 @@ Plan *plan_graph(Graph *graph, Judge judge) {
      * which it would load from places that a later kernel fills. */
     graph_stop_sharing(graph);
 
+    planner.needed_if = find_conditions(&planner);
     form_groups(&planner);
     place_nodes(&planner);
     for (int i = 0; i < graph->checks.count; i++) /* First, so that a failure updates nothing. */

@@ -1,259 +1,415 @@
-/* Averaging ahead of a contraction: pool(conv(x, w) + bias) becomes conv(pool(x), w) + bias.
+/* Averaging ahead of a contraction: pool(conv(x, w) + bias) becomes conv(pool(x), w) + bias, and
+ * (x @ w).sum(1) becomes x @ w.sum(1).
  *
- * Legal where a float sum runs over an unpadded view of a contraction, plus any biases, and only
- * one operand varies along the summed axes. It is done where that saves work and nothing else needs
- * the full result.
+ * Legal where a float sum reaches contractions through linear steps alone: unpadded views,
+ * reshapes, concats, other sums, additions, factors that are the same throughout a window, and the
+ * rounding of a contraction of half-precision operands to their type. It is done where that saves
+ * work and nothing else needs the values on the way. presum.c has the rule for the contraction
+ * itself.
  *
- * - The operand is scaled by a power of two before it is summed. That is exact, so small integers
- *   stay exact, and no sum exceeds its largest term.
- * - A TF32 contraction rounds its operands before the sum, as it would have, and not after.
- * - Inf * a + Inf * -b is NaN where Inf * (a - b) is not, so the direct contraction runs instead
- *   whenever the other operand, the weights, holds a value that is not finite. */
+ * A factor that is infinite makes a window of mixed signs NaN, but not its sum. So constant factors
+ * must be finite, and other factors are checked at each call: if one is not, the sum is taken as it
+ * was written. */
 #include "base/integers.h"
 #include "base/text.h"
 #include "ir/view.h"
 #include "rewrite/pass.h"
+#include "rewrite/presum.h"
 #include "rewrite/steps.h"
 
 #include <math.h>
 
-enum { MOST_BIASES = 4 };
+enum { MOST_TERMS = 16, LONGEST_PATH = 32 };
 
 /* Tensor cores make a TF32 filter this much cheaper than one at full precision. */
 static const double TF32_ADVANTAGE = 8, LEAST_SAVING = 1.5;
 
-/* A sum of a contraction and biases, with all of them as views in the axes of the summed node. */
-typedef struct Pattern {
-    const Node *sum, *contraction;
-    Node *biases[MOST_BIASES];
-    int bias_count;
-    bool shared, padded;
-    Shape shape; /* The result's axes, then the contraction's summed axes, then the window. */
-    Node *data, *weights; /* Of that shape. */
-    int data_argument;
-    Axes window;
-} Pattern;
+/* How a node comes from contractions by steps that may be linear. */
+typedef struct Path {
+    int length;  /* 0 if it does not. */
+    bool shared; /* Whether something else needs a value on every such path. */
+} Path;
 
-static bool varies_along_any(const Node *node, Axes axes) {
-    for (int i = 0; i < axes.count; i++)
-        if (node_varies_along(node, axes.axis[i]))
-            return true;
-    return false;
+typedef struct Averager {
+    Pass pass;
+    Path *paths; /* By id. */
+} Averager;
+
+/* One sum on its way down. Each function that follows returns windows' sums over `divisor`. */
+typedef struct Descent {
+    const Averager *averager;
+    Graph *graph;
+    const Node *sum;
+    double divisor;
+    const Node *rounding; /* The cast to a half type that it has passed, if any. */
+    const Node *replaced[MOST_TERMS];
+    int terms;
+    double products; /* Of the contractions that it replaces. */
+    Effort effort;
+    bool tf32, padded, has_factors;
+    Node *unsafe;   /* Whether any contraction or factor is. */
+    Node *fallback; /* If set, the condition under which `carrier` holds the sum as written. */
+    Node *carrier;
+} Descent;
+
+static bool is_float_sum(const Node *node) {
+    return node->kind == NODE_REDUCE && node->reducer == REDUCE_SUM && dtype_is_float(node->dtype);
 }
 
-/* The argument of a sum that leads to a contraction, or -1. */
-static int product_argument(const Node *add, int depth) {
-    if (add->kind != NODE_MAP || add->op != OP_ADD || depth == MOST_BIASES)
-        return -1;
+static int linear_arguments(const Node *node) {
+    if (!dtype_is_float(node->dtype))
+        return 0;
+    if (node->kind != NODE_MAP) {
+        const bool linear = node->kind == NODE_VIEW || node->kind == NODE_RESHAPE ||
+                            node->kind == NODE_CONCAT || is_float_sum(node);
+        return linear ? node->arg_count : 0;
+    }
+    switch (node->op) {
+    case OP_ADD:
+    case OP_SUB:
+    case OP_MUL:
+    case OP_FMA: return node->arg_count;
+    case OP_NEG:
+    case OP_CAST:
+    case OP_DIV: return 1;
+    default: return 0;
+    }
+}
+
+static Path path_of(const Averager *averager, const Node *node) {
+    Path path = {node->kind == NODE_CONTRACT && dtype_is_float(node->dtype),
+                 node->kind != NODE_CONTRACT};
+    for (int i = 0; i < linear_arguments(node); i++) {
+        const Path arg = averager->paths[node->args[i]->id];
+        if (arg.length && arg.length < LONGEST_PATH)
+            path = (Path){(int)max_of(path.length, arg.length + 1), path.shared && arg.shared};
+    }
+    path.shared |= averager->pass.uses[node->id] > 1;
+    return path;
+}
+
+static bool leads_on(const Descent *descent, const Node *node) {
+    const Path path = descent->averager->paths[node->id];
+    return path.length && path.length < LONGEST_PATH && !path.shared;
+}
+
+static Node *version_of(const Descent *descent, const Node *node) {
+    return descent->averager->pass.version[node->id];
+}
+
+static Node *descend(Descent *descent, const Node *node, const Windows *windows);
+
+static Node *combined(const Descent *descent, Op op, Node *a, Node *b) {
+    return a && b ? ir_binary(descent->graph, op, a, b) : NULL;
+}
+
+static Shape kept_shape(const Windows *windows) {
+    Shape shape = windows->shape;
+    shape.rank = windows->kept;
+    return shape;
+}
+
+static Node *divided(const Descent *descent, Presum sum) {
+    if (!sum.value)
+        return NULL;
+    const double ratio = sum.scale / descent->divisor; /* Whole numbers are exact. */
+    return ratio == floor(ratio)
+               ? scaled_by_number(descent->graph, OP_MUL, sum.value, ratio)
+               : scaled_by_number(descent->graph, OP_DIV, sum.value, descent->divisor / sum.scale);
+}
+
+/* A node's new version in the sum's type. Casting behind its view keeps broadcasts in sight. */
+static Node *as_term(const Descent *descent, const Node *node) {
+    Node *term = version_of(descent, node);
+    while (term->kind == NODE_MAP && term->op == OP_CAST && dtype_is_float(term->args[0]->dtype) &&
+           dtype_size(term->args[0]->dtype) < dtype_size(term->dtype))
+        term = term->args[0];
+    if (term->kind != NODE_VIEW || term->padded)
+        return ir_cast(descent->graph, term, descent->sum->dtype);
+    Node *tensor = ir_cast(descent->graph, term->args[0], descent->sum->dtype);
+    return ir_with_args(descent->graph, term, &tensor);
+}
+
+/* Makes `contraction` hold the whole sum as it was written, under the fallback's condition. */
+static Node *carrying(Descent *descent, Node *contraction) {
+    Graph *graph = descent->graph;
+    Node *terms = version_of(descent, descent->sum->args[0]);
+    Shape shape = contraction->shape;
+    if (shape.rank + descent->sum->axes > MAX_RANK)
+        return NULL;
+    for (int axis = descent->sum->shape.rank; axis < terms->shape.rank; axis++)
+        shape_append(&shape, terms->shape.dim[axis]);
+    return descent->carrier = ir_guard_contract(
+               graph, contraction, ir_reshape(graph, terms, shape),
+               ir_full(graph, terms->dtype, shape, 1 / descent->divisor), descent->fallback);
+}
+
+static bool has_operands_of(const Node *contraction, DType dtype) {
     for (int i = 0; i < 2; i++) {
-        const Node *arg = viewed(add->args[i]);
-        if (arg->kind == NODE_CONTRACT || product_argument(arg, depth + 1) >= 0)
-            return i;
+        const Node *tensor = viewed(contraction->args[i]);
+        if (tensor->kind != NODE_MAP || tensor->op != OP_CAST || tensor->args[0]->dtype != dtype)
+            return false;
     }
-    return -1;
+    return true;
 }
 
-/* Follows the summed node down to a contraction, whose element `index` then gives. */
-static bool find_contraction(const Pass *pass, Pattern *pattern, Affine *index) {
-    const Node *node = pattern->sum->args[0];
-    const Shape summed = node->shape;
-    for (int axis = 0; axis < summed.rank; axis++)
-        index[axis].step[axis] = 1;
-    while (true) {
-        pattern->shared |= pass->uses[node->id] > 1;
-        if (node->kind == NODE_CONTRACT)
-            break;
-        if (node->kind == NODE_VIEW) {
-            Affine inner[MAX_RANK] = {0};
-            for (int row = 0; row < node->args[0]->shape.rank; row++)
-                inner[row] = affine_compose(&node->view[row], node->shape.rank, index);
-            for (int row = 0; row < MAX_RANK; row++)
-                index[row] = inner[row];
-            pattern->padded |= node->padded;
-            node = node->args[0];
-            continue;
+static Node *at_contraction(Descent *descent, const Node *node, const Windows *windows) {
+    if (descent->terms == MOST_TERMS || node->dtype != descent->sum->dtype ||
+        (descent->rounding && !has_operands_of(node, descent->rounding->dtype)))
+        return NULL;
+    bool is_new = true;
+    for (int i = 0; i < descent->terms; i++)
+        is_new &= descent->replaced[i] != node;
+    descent->replaced[descent->terms++] = node;
+    descent->products += is_new ? (double)node_elements(node->args[0]) : 0;
+    descent->tf32 |= node->tf32;
+    Presum sum =
+        presum_of_contraction(descent->graph, version_of(descent, node), windows, &descent->effort);
+    if (!sum.value)
+        return NULL;
+    Node *const *args = sum.value->args;
+    if (sum.value->arg_count > CONTRACT_UNSAFE)
+        descent->unsafe = either(descent->graph, descent->unsafe, args[CONTRACT_UNSAFE]);
+    if (descent->fallback) {
+        sum.value = ir_contract(descent->graph, args[0], args[1], node->axes, false);
+        sum.value = descent->carrier ? sum.value : carrying(descent, sum.value);
+    }
+    return divided(descent, sum);
+}
+
+static Node *through_factor(Descent *descent, Op op, const Node *x, const Node *factor,
+                            const Windows *windows) {
+    Graph *graph = descent->graph;
+    Node *value = same_throughout(graph, as_term(descent, factor), windows);
+    if (!value)
+        return NULL;
+    if (value->kind == NODE_CONST) {
+        if (!isfinite((float)(op == OP_DIV ? 1 / value->value.real : value->value.real)))
+            return NULL;
+    } else {
+        Node *tensor = value->padded ? value : viewed(value);
+        if (op == OP_DIV)
+            tensor = ir_binary(graph, op, ir_full(graph, tensor->dtype, tensor->shape, 1), tensor);
+        descent->unsafe = either(graph, descent->unsafe, ir_any_non_finite(graph, tensor));
+        descent->has_factors = true;
+    }
+    return combined(descent, op, descend(descent, x, windows), value);
+}
+
+static Node *through_product(Descent *descent, const Node *product, const Windows *windows) {
+    Node *const *args = product->args;
+    const int factor = same_throughout(descent->graph, as_term(descent, args[1]), windows) != NULL;
+    return through_factor(descent, OP_MUL, args[1 - factor], args[factor], windows);
+}
+
+static Node *through_cast(Descent *descent, const Node *cast, const Windows *windows) {
+    const Node *before = descent->rounding;
+    if (dtype_size(cast->dtype) < dtype_size(cast->args[0]->dtype)) {
+        if (before && before->dtype != cast->dtype)
+            return NULL;
+        descent->rounding = cast;
+    } else if (dtype_size(cast->dtype) == dtype_size(cast->args[0]->dtype)) {
+        return NULL;
+    }
+    Node *sum = descend(descent, cast->args[0], windows);
+    descent->rounding = before;
+    return sum;
+}
+
+static Node *through_map(Descent *descent, const Node *map, const Windows *windows) {
+    Node *const *args = map->args, *first;
+    switch (map->op) {
+    case OP_CAST: return through_cast(descent, map, windows);
+    case OP_MUL: return through_product(descent, map, windows);
+    case OP_DIV: return through_factor(descent, OP_DIV, args[0], args[1], windows);
+    case OP_NEG:
+        first = descend(descent, args[0], windows);
+        return first ? scaled_by_number(descent->graph, OP_MUL, first, -1) : NULL;
+    case OP_FMA:
+        first = through_product(descent, map, windows);
+        return first ? combined(descent, OP_ADD, first, descend(descent, args[2], windows)) : NULL;
+    default:
+        first = descend(descent, args[0], windows);
+        return first ? combined(descent, map->op, first, descend(descent, args[1], windows)) : NULL;
+    }
+}
+
+/* Sums every `period`th position of a summed axis, from each start in turn. */
+static Node *by_residues(Descent *descent, const Node *node, const Windows *windows, int axis,
+                         int64_t period) {
+    const int64_t extent = windows->shape.dim[axis], starts = min_of(period, extent);
+    if (axis < windows->kept || starts > MOST_TERMS)
+        return NULL;
+    Node *total = NULL;
+    for (int64_t start = 0; start < starts; start++) {
+        Windows part = *windows;
+        part.shape.dim[axis] = ceil_div(extent - start, period);
+        for (int row = 0; row < node->shape.rank; row++) {
+            part.index[row].offset += start * part.index[row].step[axis];
+            part.index[row].step[axis] *= period;
         }
-        const int product = product_argument(node, pattern->bias_count);
-        if (product < 0)
-            return false;
-        pattern->biases[pattern->bias_count++] = ir_padded_view(
-            pass->graph, pass->version[node->args[1 - product]->id], summed, index, (Scalar){0});
-        node = node->args[product];
+        Node *sum = descend(descent, node, &part);
+        if (!sum)
+            return NULL;
+        total = total ? ir_binary(descent->graph, OP_ADD, total, sum) : sum;
     }
-    pattern->contraction = node;
-    return node->arg_count == 2 && summed.rank + node->axes <= MAX_RANK;
+    return total;
 }
 
-/* Reads both operands in the pattern's shape. False unless just one varies along the window. */
-static bool split_operands(const Pass *pass, Pattern *pattern, const Affine *index) {
-    const Node *contraction = pattern->contraction, *sum = pattern->sum;
-    const int kept = sum->shape.rank, rank = contraction->shape.rank;
-    Affine rows[MAX_RANK] = {0}, moved[MAX_RANK] = {0};
-    pattern->shape = sum->shape;
-    for (int i = 0; i < contraction->axes; i++) {
-        rows[rank + i].step[kept + i] = 1;
-        shape_append(&pattern->shape, contraction->args[0]->shape.dim[rank + i]);
+/* Tries again with `axis` as two axes, the inner of extent `period`. */
+static Node *with_split_axis(Descent *descent, const Node *node, const Windows *windows, int axis,
+                             int64_t period) {
+    const int64_t extent = windows->shape.dim[axis];
+    if (extent == period || extent % period || windows->shape.rank == MAX_RANK)
+        return by_residues(descent, node, windows, axis, period);
+    Windows split = {.kept = windows->kept + (axis < windows->kept)};
+    Affine old[MAX_RANK] = {0};
+    for (int i = 0; i < windows->shape.rank; i++) {
+        if (i == axis) {
+            old[i].step[split.shape.rank] = period;
+            shape_append(&split.shape, extent / period);
+        }
+        old[i].step[split.shape.rank] = 1;
+        shape_append(&split.shape, i == axis ? period : windows->shape.dim[i]);
     }
-    pattern->window = axes_range(pattern->shape.rank, pattern->shape.rank + sum->axes);
-    for (int axis = 0; axis < kept + sum->axes; axis++) {
-        moved[axis].step[axis < kept ? axis : pattern->shape.rank] = 1;
-        if (axis >= kept)
-            shape_append(&pattern->shape, sum->args[0]->shape.dim[axis]);
+    for (int row = 0; row < node->shape.rank; row++)
+        split.index[row] = affine_compose(&windows->index[row], windows->shape.rank, old);
+    Node *sum = descend(descent, node, &split);
+    return sum ? ir_reshape(descent->graph, sum, kept_shape(windows)) : NULL;
+}
+
+/* Divides `number` by `base`, leaving the quotient in it. If the remainder is not affine, returns
+ * the axis that moves it furthest, and otherwise -1. */
+static int take_digit(Affine *number, int64_t base, const Shape *shape, Affine *digit) {
+    int furthest = -1;
+    int64_t reach = 0;
+    *digit = (Affine){number->offset};
+    for (int axis = 0; axis < shape->rank; axis++) {
+        const int64_t step = shape->dim[axis] > 1 ? number->step[axis] : 0;
+        digit->step[axis] = step % base ? step : 0;
+        number->step[axis] = step % base ? 0 : step / base;
+        if (magnitude(digit->step[axis]) * (shape->dim[axis] - 1) > reach)
+            furthest = axis, reach = magnitude(step) * (shape->dim[axis] - 1);
     }
-    for (int row = 0; row < rank; row++)
-        rows[row] = affine_compose(&index[row], kept + sum->axes, moved);
-    Node *operands[2];
-    for (int i = 0; i < 2; i++)
-        operands[i] =
-            ir_view(pass->graph, pass->version[contraction->args[i]->id], pattern->shape, rows);
-    pattern->data_argument = varies_along_any(operands[CONTRACT_B], pattern->window);
-    pattern->data = operands[pattern->data_argument];
-    pattern->weights = operands[1 - pattern->data_argument];
-    for (int i = 0; i < pattern->bias_count; i++)
-        if (varies_along_any(pattern->biases[i], axes_range(kept, kept + sum->axes)))
-            return false;
-    return varies_along_any(pattern->data, pattern->window) &&
-           !varies_along_any(pattern->weights, pattern->window) && pattern->data->value.real == 0 &&
-           pattern->weights->value.real == 0;
+    number->offset = floor_div(affine_range(digit, shape).low, base);
+    digit->offset -= number->offset * base;
+    return affine_range(digit, shape).high < base ? -1 : furthest;
 }
 
-static int64_t common_divisor(int64_t a, int64_t b) {
-    return b ? common_divisor(b, a % b) : magnitude(a);
-}
-
-/* The pooled tensor has an element for each place in the data where a window starts. Along each
- * axis of the data those lie on a grid: every second pixel for a 1x1 filter and a pool of 2, and
- * every pixel for a 3x3 one. */
-typedef struct Pooling {
-    Shape windows;            /* The pooled tensor's axes, then the window's. */
-    Affine source[MAX_RANK];  /* The data's element, in those axes. */
-    Affine operand[MAX_RANK]; /* The pooled tensor's element, in the axes of the new contraction. */
-    Shape contracted;
-    Node *tensor; /* Behind the data's view. */
-} Pooling;
-
-static void lay_out_pooling(const Pattern *pattern, Pooling *pooling) {
-    const Node *data = pattern->data;
-    pooling->tensor = viewed(pattern->data);
-    pooling->contracted = pattern->shape;
-    pooling->contracted.rank -= pattern->window.count;
-    const int rank = pooling->tensor->shape.rank;
-    for (int row = 0; row < rank; row++) {
-        Affine start = {0};
-        start.step[row] = 1;
-        if (data->kind == NODE_VIEW)
-            start = data->view[row];
-        const Interval range = affine_range(&start, &pooling->contracted);
-        int64_t grid = 0;
-        for (int axis = 0; axis < pooling->contracted.rank; axis++)
-            grid = common_divisor(grid, start.step[axis]);
-        grid = max_of(grid, 1);
-        shape_append(&pooling->windows, (range.high - range.low) / grid + 1);
-        pooling->source[row].offset = range.low;
-        pooling->source[row].step[row] = grid;
-        for (int i = 0; i < pattern->window.count; i++)
-            pooling->source[row].step[rank + i] = start.step[pattern->window.axis[i]];
-        pooling->operand[row].offset = (start.offset - range.low) / grid;
-        for (int axis = 0; axis < pooling->contracted.rank; axis++)
-            pooling->operand[row].step[axis] = start.step[axis] / grid;
+static Node *through_reshape(Descent *descent, const Node *node, const Windows *windows) {
+    const Shape *source = &node->args[0]->shape;
+    Windows inner = {windows->shape, windows->kept};
+    Axes from, to;
+    int from_axis = 0, to_axis = 0;
+    while (next_reshape_run(source, &from_axis, &from, &node->shape, &to_axis, &to)) {
+        Affine joined = {0};
+        int64_t step = 1;
+        for (int i = to.count - 1; i >= 0; step *= node->shape.dim[to.axis[i--]])
+            joined.step[to.axis[i]] = step;
+        Affine number = affine_compose(&joined, node->shape.rank, windows->index);
+        for (int i = from.count - 1; i > 0; i--) {
+            const int64_t base = source->dim[from.axis[i]];
+            Affine *digit = &inner.index[from.axis[i]];
+            const int axis = take_digit(&number, base, &windows->shape, digit);
+            if (axis >= 0)
+                return with_split_axis(
+                    descent, node, windows, axis,
+                    base / greatest_common_divisor(base, magnitude(digit->step[axis])));
+        }
+        inner.index[from.axis[0]] = number;
     }
-    for (int i = 0; i < pattern->window.count; i++)
-        shape_append(&pooling->windows, pattern->shape.dim[pattern->window.axis[i]]);
+    return descend(descent, node->args[0], &inner);
 }
 
-static bool saves_work(const Pattern *pattern, const Pooling *pooling) {
-    const Node *contraction = pattern->contraction;
-    const double before = (double)node_elements(contraction->args[0]);
-    const double after = (double)shape_elements(&pooling->contracted) +
-                         (double)shape_elements(&pooling->windows) +
-                         (double)node_elements(viewed(pattern->weights));
-    /* With one tap the contraction is bound by memory, where tensor cores do not help. */
-    const bool rereads = shape_elements(&pooling->windows) > node_elements(pooling->tensor);
-    return before >= after * (contraction->tf32 && rereads ? TF32_ADVANTAGE : LEAST_SAVING);
-}
-
-/* `node` at the first position of its last `axes` axes, which leave the shape. */
-static Node *without_last_axes(Graph *graph, Node *node, int axes) {
-    Shape shape = node->shape;
-    shape.rank -= axes;
-    Affine index[MAX_RANK] = {0};
-    for (int axis = 0; axis < shape.rank; axis++)
-        index[axis].step[axis] = 1;
-    return ir_view(graph, node, shape, index);
-}
-
-/* `operand`, reading `tensor` in place of the one behind its view. */
-static Node *reading(Graph *graph, Node *operand, Node *tensor) {
-    return operand->kind == NODE_VIEW ? ir_with_args(graph, operand, &tensor) : tensor;
-}
-
-static Node *with_number(Graph *graph, Op op, Node *x, double number) {
-    return number == 1 ? x : ir_binary(graph, op, x, ir_full(graph, x->dtype, x->shape, number));
-}
-
-/* The sum of the contraction over the window, times `shrink`. */
-static Node *pooled_contraction(Graph *graph, const Pattern *pattern, const Pooling *pooling,
-                                double shrink) {
-    Node *data = pooling->tensor, *weights = viewed(pattern->weights);
-    if (pattern->contraction->tf32) {
-        data = ir_unary(graph, OP_ROUND_TF32, data);
-        weights = ir_unary(graph, OP_ROUND_TF32, weights);
+static Node *through_concat(Descent *descent, const Node *concat, const Windows *windows) {
+    Windows inner = *windows;
+    Affine *along = &inner.index[concat->axis];
+    for (int i = 0; i < concat->arg_count; i++) {
+        const Interval range = affine_range(along, &inner.shape);
+        const int64_t length = concat->args[i]->shape.dim[concat->axis];
+        if (range.low >= 0 && range.high < length)
+            return descend(descent, concat->args[i], &inner);
+        along->offset -= length;
     }
-    data = with_number(graph, OP_MUL, data, shrink);
-    Node *windows = ir_padded_view(graph, data, pooling->windows, pooling->source, (Scalar){0});
-    Node *pooled = ir_reduce(graph, REDUCE_SUM, windows, pattern->window.count);
+    for (int axis = inner.kept; axis < inner.shape.rank; axis++)
+        if (along->step[axis] && inner.shape.dim[axis] > 1)
+            return by_residues(descent, concat, windows, axis, inner.shape.dim[axis]);
+    return NULL;
+}
 
-    const int first = pattern->data_argument;
-    Node *direct[2], *operands[2];
-    direct[first] = reading(graph, pattern->data, data);
-    direct[1 - first] = reading(graph, pattern->weights, weights);
-    operands[first] = ir_view(graph, pooled, pooling->contracted, pooling->operand);
-    operands[1 - first] = without_last_axes(graph, direct[1 - first], pattern->window.count);
-    Node *contraction =
-        ir_contract(graph, operands[0], operands[1], pattern->contraction->axes, false);
-    return ir_guard_contract(graph, contraction, direct[0], direct[1],
-                             ir_any_non_finite(graph, weights));
+static Node *through_view(Descent *descent, const Node *view, const Windows *windows) {
+    descent->padded |= view->padded;
+    Windows inner = {windows->shape, windows->kept};
+    for (int row = 0; row < view->args[0]->shape.rank; row++)
+        inner.index[row] = affine_compose(&view->view[row], view->shape.rank, windows->index);
+    return view->padded ? NULL : descend(descent, view->args[0], &inner);
+}
+
+static Node *through_sum(Descent *descent, const Node *sum, const Windows *windows) {
+    if (windows->shape.rank + sum->axes > MAX_RANK)
+        return NULL;
+    Windows inner = *windows;
+    for (int row = sum->shape.rank; row < sum->args[0]->shape.rank; row++) {
+        inner.index[row] = (Affine){0};
+        inner.index[row].step[inner.shape.rank] = 1;
+        shape_append(&inner.shape, sum->args[0]->shape.dim[row]);
+    }
+    return descend(descent, sum->args[0], &inner);
+}
+
+/* Null if the sum cannot be moved. */
+static Node *descend(Descent *descent, const Node *node, const Windows *windows) {
+    if (!leads_on(descent, node))
+        return divided(descent, presum_of_tensor(descent->graph, as_term(descent, node), windows,
+                                                 &descent->effort));
+    switch (node->kind) {
+    case NODE_CONTRACT: return at_contraction(descent, node, windows);
+    case NODE_VIEW: return through_view(descent, node, windows);
+    case NODE_RESHAPE: return through_reshape(descent, node, windows);
+    case NODE_CONCAT: return through_concat(descent, node, windows);
+    case NODE_REDUCE: return through_sum(descent, node, windows);
+    default: return through_map(descent, node, windows);
+    }
+}
+
+static Node *kept(Graph *graph, const char *reason) {
+    graph_note(graph, formatted(graph->arena, "kept a sum after its contraction: %s", reason));
+    return NULL;
 }
 
 /* The new form of sum / divisor, or NULL. */
-static Node *averaged_first(const Pass *pass, const Node *sum, double divisor) {
-    Graph *graph = pass->graph;
-    Pattern pattern = {.sum = sum};
-    Affine index[MAX_RANK] = {0};
-    if (!find_contraction(pass, &pattern, index))
+static Node *averaged_first(const Averager *averager, const Node *sum, double divisor) {
+    Graph *graph = averager->pass.graph;
+    const Node *terms = sum->args[0];
+    const int64_t window = node_elements(terms) / node_elements(sum);
+    if (!averager->paths[terms->id].length || window == 1)
         return NULL;
-    if (pattern.padded) {
-        graph_note(graph, "kept a sum after its contraction: its windows are padded");
-        return NULL;
-    }
-    if (!split_operands(pass, &pattern, index) ||
-        viewed(pattern.data)->shape.rank + pattern.window.count > MAX_RANK)
-        return NULL;
-    Pooling pooling = {0};
-    lay_out_pooling(&pattern, &pooling);
-    if (pattern.shared || !saves_work(&pattern, &pooling)) {
-        graph_note(graph, pattern.shared
-                              ? "kept a sum after its contraction: the full result is needed too"
-                              : "kept a sum after its contraction: summing first saves too little");
-        return NULL;
-    }
+    if (averager->paths[terms->id].shared)
+        return kept(graph, "the full result is needed too");
+    Windows windows = {terms->shape, sum->shape.rank};
+    for (int axis = 0; axis < terms->shape.rank; axis++)
+        windows.index[axis].step[axis] = 1;
 
-    const int64_t window = axes_extent(pattern.window, &pattern.shape);
-    const double scale = (double)power_of_two_at_least(window);
-    Node *result = pooled_contraction(graph, &pattern, &pooling, 1 / scale);
-    result = with_number(graph, OP_DIV, result, divisor / scale);
-    for (int i = pattern.bias_count - 1; i >= 0; i--) {
-        Node *bias = without_last_axes(graph, pattern.biases[i], sum->axes);
-        result = ir_binary(graph, OP_ADD, result,
-                           with_number(graph, OP_MUL, bias, (double)window / divisor));
+    Descent descent = {averager, graph, sum, divisor};
+    Node *result = descend(&descent, terms, &windows);
+    if (!result || !descent.terms)
+        return descent.padded ? kept(graph, "its windows are padded") : NULL;
+    /* With one tap the contraction is bound by memory, where tensor cores do not help. */
+    const double advantage = descent.tf32 && descent.effort.rereads ? TF32_ADVANTAGE : LEAST_SAVING;
+    if (descent.products < descent.effort.operations * advantage)
+        return kept(graph, "summing first saves too little");
+    if (descent.has_factors) {
+        Node *unsafe = descent.unsafe;
+        descent = (Descent){averager, graph, sum, divisor, .fallback = unsafe};
+        result = descend(&descent, terms, &windows);
+        if (!result)
+            return NULL;
+        result = ir_ternary(graph, OP_WHERE, ir_broadcast(graph, unsafe, sum->shape),
+                            ir_reshape(graph, descent.carrier, sum->shape), result);
     }
     graph_note(graph, formatted(graph->arena, "summed windows of %lld ahead of their contraction",
                                 (long long)window));
     return result;
-}
-
-static bool is_float_sum(const Node *node) {
-    return node->kind == NODE_REDUCE && node->reducer == REDUCE_SUM && dtype_is_float(node->dtype);
 }
 
 /* Whether `node` is the one user of a sum, and divides it by a count. */
@@ -265,13 +421,15 @@ static bool is_average(const Pass *pass, const Node *node) {
 }
 
 static Node *visit(void *context, Node *node) {
-    const Pass *pass = context;
-    if (is_average(pass, node))
-        return averaged_first(pass, node->args[0], node->args[1]->value.real);
-    return is_float_sum(node) ? averaged_first(pass, node, 1) : NULL;
+    const Averager *averager = context;
+    averager->paths[node->id] = path_of(averager, node);
+    if (is_average(&averager->pass, node))
+        return averaged_first(averager, node->args[0], node->args[1]->value.real);
+    return is_float_sum(node) ? averaged_first(averager, node, 1) : NULL;
 }
 
 void average_before_contracting(Graph *graph) {
-    Pass pass = pass_start(graph);
-    pass_run(&pass, visit, &pass);
+    Averager averager = {pass_start(graph)};
+    averager.paths = NEW_ARRAY(averager.pass.arena, Path, averager.pass.known);
+    pass_run(&averager.pass, visit, &averager);
 }

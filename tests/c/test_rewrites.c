@@ -58,6 +58,11 @@ static void test_global_sum_and_linear_mean(void) {
     add_output(c, build_reduce(c->graph, REDUCE_SUM, layers.convolved, AXES(2, 3)));
     expect_moved(c);
 
+    c = case_start("sum over filters and pixels");
+    Node *both = convolved(c, 3, (WindowOptions){0}, true).convolved;
+    add_output(c, build_reduce(c->graph, REDUCE_SUM, both, AXES(1, 2)));
+    expect_moved(c);
+
     c = case_start("mean of columns");
     Node *w = random_input(c, F32, SHAPE(16, 7));
     Node *y = build_matmul(c->graph, w, random_input(c, F32, SHAPE(7, 30)), false);
@@ -100,16 +105,29 @@ static void test_average_stays(void) {
             layers.convolved = build_with_number(c->graph, OP_MAX, layers.convolved, 0);
         if (miss == 4)
             layers.convolved =
-                build_along(c->graph, OP_ADD, layers.convolved, random_input(c, F32, SHAPE(12)), 3);
+                build_along(c->graph, OP_MUL, layers.convolved, random_input(c, F32, SHAPE(12)), 3);
         add_pool(&layers, miss == 0 ? REDUCE_MAX : REDUCE_SUM, 2, miss == 5 ? 1 : 2, miss == 1);
         static const char *const reasons[] = {NULL, "padded",     "needed too", NULL,
                                               NULL, "too little", "too little"};
         expect_kept(c, reasons[miss]);
     }
-    Case *c = case_start("both operands vary");
-    const Layers layers = convolved(c, 1, (WindowOptions){0}, false);
-    add_output(c, build_reduce(c->graph, REDUCE_SUM, layers.convolved, AXES(1, 2)));
+    Case *c = case_start("one axis moves both operands");
+    Node *y = build_matmul(c->graph, random_input(c, F32, SHAPE(9, 8, 7)),
+                           random_input(c, F32, SHAPE(9, 7, 8)), false);
+    add_output(c, build_reduce(c->graph, REDUCE_SUM, y, AXES(0)));
     expect_kept(c, NULL);
+
+    for (int miss = 0; miss < 4; miss++) {
+        c = case_start("a step that is not linear, %d", miss);
+        Graph *g = c->graph;
+        y = convolved(c, 1, (WindowOptions){0}, true).convolved;
+        Node *const steps[] = {build_with_number(g, OP_MUL, y, INFINITY),
+                               build_with_number(g, OP_DIV, y, 0),
+                               ir_binary(g, OP_DIV, ir_full(g, F32, y->shape, 1), y),
+                               ir_cast(g, ir_cast(g, y, BF16), F32)};
+        add_output(c, ir_reduce(g, REDUCE_SUM, steps[miss], 2));
+        expect_kept(c, NULL);
+    }
 }
 
 static Node *special_values(Case *c, DType dtype) {

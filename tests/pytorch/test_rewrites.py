@@ -409,6 +409,72 @@ def test_average_moves_ahead_and_keeps_infinities(convolution, pool):
         assert any("ahead of their contraction" in note for note in report["notes"])
 
 
+def evaluating_norm(channels):
+    norm = nn.BatchNorm2d(channels).eval()
+    for tensor in (norm.weight, norm.bias, norm.running_mean):
+        tensor.normal_()
+    return norm
+
+
+def transposed(*arguments, **options):
+    return nn.ConvTranspose2d(16, 32, *arguments, **options)
+
+
+def moved(report):
+    return any("ahead of their contraction" in note for note in report["notes"])
+
+
+class Chain(nn.Module):
+    """A module, so that the check can also run it in float64."""
+
+    def __init__(self, layer, rest):
+        super().__init__()
+        self.layer, self.rest = layer, rest
+
+    def forward(self, x):
+        return self.rest(self.layer(x))
+
+
+AVERAGES = {
+    "features": lambda: (nn.Linear(13, 40), lambda y: (-y / 2).sum(-1, keepdim=True) * 1.5),
+    "pooled features": lambda: (nn.Linear(13, 64), lambda y: F.avg_pool1d(y.flatten(1, 2), 8)),
+    "twice": lambda: (nn.Conv2d(16, 32, 3), lambda y: (1 - y).mean(3).mean(2)),
+    "groups": lambda: (nn.Conv2d(16, 32, 3, groups=2), lambda y: y.flatten(2).mean(2)),
+    "norm": lambda: (nn.Conv2d(16, 32, 1), nn.Sequential(evaluating_norm(32), nn.AvgPool2d(2))),
+    "separate phases": lambda: (transposed(3, 2, 1, 1), lambda y: (y * 0.5).mean((2, 3))),
+    "cropped phases": lambda: (transposed(4, 2, 1), nn.AdaptiveAvgPool2d(1)),
+    "pooled phases": lambda: (transposed(3, 2, 1, groups=4), nn.AvgPool2d(2)),
+}
+
+
+@pytest.mark.parametrize("name", AVERAGES)
+def test_average_moves_through_linear_steps(name):
+    model = Chain(*AVERAGES[name]())
+    signed = torch.randn(2, 16, 12, 13)
+    with_infinity = signed.clone()
+    with_infinity[1, 2, 3, 4] = torch.inf
+    for x in (signed, signed * 1e4, signed + 100, with_infinity):
+        assert moved(run(model, x))
+    model.layer.weight.view(-1)[3] = torch.inf
+    if not isinstance(model.layer, nn.ConvTranspose2d):  # There it would meet the zero padding.
+        run(model, signed)
+
+
+@pytest.mark.parametrize("operation", [torch.mul, torch.div])
+def test_infinite_factor_meets_each_term(operation):
+    layer = nn.ConvTranspose2d(3, 16, 3, 2, 1)
+    x, factor = torch.randn(2, 3, 9, 9), torch.randn(16, 1, 1)
+    for value in (2.0, torch.inf, 0.0):
+        factor[5] = value
+        assert moved(run(lambda x, s: F.avg_pool2d(operation(layer(x), s), 2), x, factor))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_average_moves_in_half_precision(dtype):
+    layer = nn.Linear(24, 40, dtype=dtype)
+    assert moved(run(lambda x: (layer(x) * 0.5).mean(1), torch.randn(30, 24, dtype=dtype)))
+
+
 def test_spelled_out_mish():
     report = run(lambda x: x * torch.tanh(F.softplus(x)), torch.linspace(-30, 30, 101))
     assert "] mish " in report["ir"]
