@@ -84,7 +84,6 @@ Backend *cpu_backend(Arena *arena) {
     cpu->target = host_target();
     cpu->compiler = compiler_find(arena, cpu->target.isa->name);
     cpu->backend = (Backend){.toolchain = cpu->compiler.identity,
-                             .loop_weight_bytes = 4 * cpu->target.l2_bytes * cpu->target.threads,
                              .synchronous = true,
                              .judge = {cpu_objection, &cpu->target},
                              .schedule = schedule_kernel,

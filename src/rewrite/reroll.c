@@ -23,6 +23,9 @@ enum {
      * long and that history stays in cache. */
     LONG_LOOP = 16,
     CACHED_BYTES = 1 << 20,
+    /* Packing weights that outgrow the cache costs a few steps, which this many rows repay. */
+    UNCACHED_WEIGHTS = 2 << 20,
+    REPAYING_ROWS = 32,
 };
 
 typedef struct Reroll {
@@ -153,6 +156,8 @@ static const char *objection(Reroll *reroll) {
     const double limit = (double)reroll->weight_bytes;
     if (limit > 0 && weights * dtype_size(F32) > limit)
         return "its weights do not fit on chip";
+    if (weights > UNCACHED_WEIGHTS && batch * (double)loop->shape.dim[0] < REPAYING_ROWS)
+        return "it is too short to repay packing its weights";
     if (batch * weights > SMALL_STEP && weights > MOST_PADDING * reroll->whole.useful_weights)
         return "its layers differ too much in width";
     if (longest_stretch(reroll) < FEWEST_STEPS)

@@ -67,22 +67,23 @@ static void test_sums_of_any_geometry(void) {
                                        "avg_pool2d(t, [2])",
                                        "avg_pool2d(sub(t, 3), [6, 3])",
                                        "mean(view(permute(t, [0, 2, 1, 3]), [2, -1]), [1])"};
-    int moved = 0;
+    int moved[COUNT_OF(sums)] = {0};
     for (int i = 0; i < 216; i++) {
         char weight[32], options[96];
         const int shape = i / COUNT_OF(sums), groups = 1 + shape % 2;
-        snprintf(weight, sizeof weight, "4, 6, %d, %d", 1 + shape % 4, 2 + shape % 3);
+        snprintf(weight, sizeof weight, "4, 18, %d, %d", 1 + shape % 4, 2 + shape % 3);
         snprintf(options, sizeof options,
                  "stride=[2, %d], padding=[%d], dilation=[%d, 1], groups=%d", 1 + shape / 3 % 3,
                  shape / 9 % 2, 1 + shape / 18, groups);
-        Case *c = lowered(&(Transposed){"2, 4, 5, 6", weight, options, 6 * groups},
+        Case *c = lowered(&(Transposed){"2, 4, 5, 6", weight, options, 18 * groups},
                           sums[i % COUNT_OF(sums)], BALUN_CPU);
         if (i % 5 < 2)
             set_element(c, c->graph->inputs.items[2 * (i % 5)].node, 3, INFINITY);
         check_rewrite(c);
-        moved += has_note(c, "ahead of their contraction");
+        moved[i % COUNT_OF(sums)] += has_note(c, "ahead of their contraction");
     }
-    EXPECT(moved > 100);
+    for (int i = 0; i < COUNT_OF(sums); i++)
+        EXPECT(moved[i] > 0);
 }
 
 /* With an infinite factor, the convolution that the sum replaced runs after all. */
