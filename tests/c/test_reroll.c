@@ -409,6 +409,18 @@ static void test_weights_over_the_limit_stay_unrolled(void) {
     }
 }
 
+static void test_short_loop_with_large_weights_stays_unrolled(void) {
+    for (int64_t batch = 7; batch <= 8; batch++) {
+        Case *c = case_start("4 steps of batch %d", (int)batch);
+        Node *h = random_input(c, F32, SHAPE(batch, 1500)), *w = weights(c, 1500, 1500);
+        for (int t = 0; t < 4; t++)
+            h = ir_unary(c->graph, OP_TANH, build_linear(c->graph, h, w, NULL));
+        add_output(c, h);
+        rewrite_graph(c->graph, 0);
+        EXPECT(has_note(c, batch == 8 ? "rolled 4 steps" : "too short to repay"));
+    }
+}
+
 static void test_plain_iteration_stays_a_map(void) {
     Case *c = case_start("iteration");
     Node *h = random_input(c, F32, SHAPE(5));
@@ -452,6 +464,8 @@ int main(int argc, char **argv) {
         TEST(test_misfits_keep_their_steps), TEST(test_layers_of_unequal_width),
         TEST(test_higher_orders), TEST(test_step_numbers), TEST(test_masks_and_inner_values),
         TEST(test_state_in_columns_and_tf32), TEST(test_long_history_runs_in_stretches),
-        TEST(test_weights_over_the_limit_stay_unrolled), TEST(test_plain_iteration_stays_a_map),
-        TEST(test_independent_steps_are_batched), TEST(test_branches_with_their_own_weights_stay));
+        TEST(test_weights_over_the_limit_stay_unrolled),
+        TEST(test_short_loop_with_large_weights_stays_unrolled),
+        TEST(test_plain_iteration_stays_a_map), TEST(test_independent_steps_are_batched),
+        TEST(test_branches_with_their_own_weights_stay));
 }

@@ -70,7 +70,7 @@ static void test_sums_of_any_geometry(void) {
     int moved[COUNT_OF(sums)] = {0};
     for (int i = 0; i < 216; i++) {
         char weight[32], options[96];
-        const int shape = i / COUNT_OF(sums), groups = 1 + shape % 2;
+        const int shape = i / COUNT_OF(sums), groups = 1 + shape / 4 % 2;
         snprintf(weight, sizeof weight, "4, 18, %d, %d", 1 + shape % 4, 2 + shape % 3);
         snprintf(options, sizeof options,
                  "stride=[2, %d], padding=[%d], dilation=[%d, 1], groups=%d", 1 + shape / 3 % 3,
