@@ -46,7 +46,7 @@ typedef struct Descent {
     int terms;
     double products; /* Of the contractions that it replaces. */
     Effort effort;
-    bool tf32, padded, has_factors;
+    bool tf32, padded, has_factors, may_flip_zero;
     Node *unsafe;   /* Whether any contraction or factor is. */
     Node *fallback; /* If set, the condition under which `carrier` holds the sum as written. */
     Node *carrier;
@@ -193,6 +193,7 @@ static Node *through_factor(Descent *descent, Op op, const Node *x, const Node *
         descent->unsafe = either(graph, descent->unsafe, ir_any_non_finite(graph, tensor));
         descent->has_factors = true;
     }
+    descent->may_flip_zero = true;
     return combined(descent, op, descend(descent, x, windows), value);
 }
 
@@ -223,6 +224,7 @@ static Node *through_map(Descent *descent, const Node *map, const Windows *windo
     case OP_MUL: return through_product(descent, map, windows);
     case OP_DIV: return through_factor(descent, OP_DIV, args[0], args[1], windows);
     case OP_NEG:
+        descent->may_flip_zero = true;
         first = descend(descent, args[0], windows);
         return first ? scaled_by_number(descent->graph, OP_MUL, first, -1) : NULL;
     case OP_FMA:
@@ -407,6 +409,8 @@ static Node *averaged_first(const Averager *averager, const Node *sum, double di
         result = ir_ternary(graph, OP_WHERE, ir_broadcast(graph, unsafe, sum->shape),
                             ir_reshape(graph, descent.carrier, sum->shape), result);
     }
+    if (descent.may_flip_zero) /* A sum starts from +0, so it is never -0. */
+        result = ir_binary(graph, OP_ADD, result, ir_full(graph, sum->dtype, sum->shape, 0));
     graph_note(graph, formatted(graph->arena, "summed windows of %lld ahead of their contraction",
                                 (long long)window));
     return result;

@@ -469,6 +469,11 @@ def test_infinite_factor_meets_each_term(operation):
         assert moved(run(lambda x, s: F.avg_pool2d(operation(layer(x), s), 2), x, factor))
 
 
+def test_moved_sum_of_negative_zeros_is_positive():
+    layer = nn.Linear(24, 40, bias=False)
+    assert moved(run(lambda x: 1 / (layer(x) * -2).sum(1), torch.zeros(30, 24)))
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_average_moves_in_half_precision(dtype):
     layer = nn.Linear(24, 40, dtype=dtype)
