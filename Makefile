@@ -10,7 +10,7 @@ C_FILES = $(shell find include src python tests examples -name '*.[ch]' -o -name
 TIDY_FILES = $(wildcard src/*/*.c python/extension/*.c examples/*.c tests/simulator/*.c)
 KERNEL_UNITS = build/kernel-units
 
-.PHONY: build venv test lint format operators opinfo bench clean
+.PHONY: build venv test lint format operators opinfo bench gpu-check clean
 
 build: venv
 	cmake -S . -B build -DPython_EXECUTABLE=$(CURDIR)/$(VENV_PYTHON) --log-level=WARNING $(CMAKE_FLAGS)
@@ -54,5 +54,9 @@ opinfo: build
 bench: build
 	build/bin/balun bench --strict --fit $(BENCH_FLAGS)
 
+# Needs no .venv and no network: see docs/cuda.md.
+gpu-check:
+	PYTHON=$(PYTHON) tests/gpu/check.sh $(STAGES)
+
 clean:
-	rm -rf build
+	rm -rf build build-gpu

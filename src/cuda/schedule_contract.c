@@ -3,7 +3,7 @@
 #include "cuda/matmul.h"
 #include "ir/view.h"
 
-enum { SLAB_K = 32, SPLIT_BYTES = 6, LONGEST_THIN_K = 64 };
+enum { SLAB_K = 32, SPLIT_BYTES = 6, LONGEST_THIN_K = 64, SLABS_WORTH_A_SPLIT = 8 };
 
 static Axes with_innermost(Axes all, Axes inner) {
     return axes_joined(axes_without(all, inner), inner);
@@ -141,13 +141,23 @@ static int64_t count_tiles(const Matmul *matmul, int tile_m, int tile_n) {
     return matmul->batch * ceil_div(matmul->m, tile_m) * ceil_div(matmul->n, tile_n);
 }
 
+/* Blocks that share a tile's k, when the tiles alone would not fill the GPU. */
+static int64_t count_splits(const Matmul *matmul, const Tile *tile) {
+    const int64_t room = (int64_t)tile->resident * matmul->gpu->multiprocessors;
+    return max_of(1, min_of(room / count_tiles(matmul, tile->m, tile->n),
+                            ceil_div(matmul->k, SLAB_K) / SLABS_WORTH_A_SPLIT));
+}
+
 static const Tile *choose_tile(const Matmul *matmul) {
     int best = 0;
     double least = 0;
     for (int i = 0; i < COUNT_OF(tiles); i++) {
-        const int64_t waves =
-            ceil_div(count_tiles(matmul, tiles[i].m, tiles[i].n), matmul->gpu->multiprocessors);
-        const double time = (double)waves * tiles[i].m * tiles[i].n / tiles[i].efficiency;
+        const int64_t splits = count_splits(matmul, &tiles[i]);
+        const int64_t waves = ceil_div(count_tiles(matmul, tiles[i].m, tiles[i].n) * splits,
+                                       matmul->gpu->multiprocessors);
+        const int64_t slabs =
+            ceil_div(matmul->k, SLAB_K * splits) + (splits > 1 ? SLABS_WORTH_A_SPLIT / 2 : 0);
+        const double time = (double)(waves * slabs) * tiles[i].m * tiles[i].n / tiles[i].efficiency;
         if (i == 0 || time < least) {
             best = i;
             least = time;
@@ -157,14 +167,13 @@ static const Tile *choose_tile(const Matmul *matmul) {
 }
 
 static void schedule_mma(const Matmul *matmul) {
-    enum { GATHER_THREADS = 256, SLABS_WORTH_A_SPLIT = 8 };
+    enum { GATHER_THREADS = 256 };
     const Gpu *gpu = matmul->gpu;
     const Tile *tile = choose_tile(matmul);
     const int64_t blocks = count_tiles(matmul, tile->m, tile->n),
                   slabs = ceil_div(matmul->k, SLAB_K);
-    int64_t splits = min_of((int64_t)tile->resident * gpu->multiprocessors / blocks,
-                            slabs / SLABS_WORTH_A_SPLIT);
-    splits = ceil_div(slabs, ceil_div(slabs, tuned(gpu, "mma_splits", max_of(splits, 1))));
+    const int64_t splits =
+        ceil_div(slabs, ceil_div(slabs, tuned(gpu, "mma_splits", count_splits(matmul, tile))));
     const int64_t pairs = matmul->batch * matmul->m * ceil_div(matmul->n, 2);
     const int partials =
         splits > 1 ? plan_add_buffer(matmul->schedule->plan, 8 * splits * pairs) : 0;

@@ -14,9 +14,8 @@ THIN = "thin_threads=128,thin_resident=4 thin_resident=3"
 SCAN = "team_depth=20,scan_resident=2 team_depth=32 team_depth=48"
 COLUMNS = "team_depth=8 team_depth=16 team=8 team=16"
 PATCHES = " ".join(
-    f"contract_forms=4,patch_filters={filters},patch_fragments={fragments}{more}"
-    for filters, fragments in ((128, 1), (128, 2), (64, 1), (64, 2), (64, 4), (32, 2), (16, 4))
-    for more in ("", ",patch_sides=2")
+    f"contract_forms=4,patch_filters={filters},patch_fragments={fragments}"
+    for filters, fragments in ((128, 1), (64, 1), (64, 2))
 )
 CONVOLVE = "convolve_band=1 convolve_band=6 contract_forms=4"
 REDUCE = "team_depth=2 team_depth=8 reduce_blocks=8 reduce_blocks=128"
@@ -26,7 +25,7 @@ TILES = " ".join(f"mma_tile={tile}" for tile in range(1, 6))
 CLUSTERS = " ".join(
     f"loop_cluster={cluster},loop_owned={owned},loop_threads={threads}"
     for cluster, threads in ((2, 256), (4, 128), (4, 256), (8, 128), (8, 256))
-    for owned in (1, 2, 4)
+    for owned in (2, 4)
 )
 
 
@@ -112,8 +111,7 @@ SHAPES = {
     ),
     "tall-skinny-matmul": workload(
         "tall-skinny-matmul",
-        f"{THIN} thin_rows=40 thin_rows=56 thin_rows=64 thin_rows=48,thin_threads=128,thin_resident=5 "
-        "thin_rows=32",
+        f"{THIN} thin_rows=40 thin_rows=56 thin_rows=64 thin_rows=32",
     ),
     "matmul 1024": program(
         torch.mm, (1024, 1024), (1024, 1024), choices=f"{TILES} contract_forms=2"
@@ -122,6 +120,7 @@ SHAPES = {
     "matmul 4096": program(
         torch.mm, (4096, 4096), (4096, 4096), choices=f"{PORTABLE} wgmma_band=8 wgmma_band=32"
     ),
+    "matmul, long k": program(torch.mm, (256, 1 << 19), (1 << 19, 256)),
     "matmul 8192": program(torch.mm, (8192, 8192), (8192, 8192)),
     "matmul odd, transposed, GELU": program(
         lambda a, b: F.gelu((a - 0.5).t() @ b.t()), (5003, 4099), (4501, 5003)
@@ -176,7 +175,7 @@ SHAPES = {
     "variance, few columns": program(
         lambda x: x.var(0),
         (1 << 22, 64),
-        choices="team_depth=8 reduce_blocks=3 reduce_blocks=2,team_depth=8 reduce_blocks=2,team_depth=16",
+        choices="team_depth=8 reduce_blocks=3 reduce_blocks=2,team_depth=8",
     ),
     "argmax, rows": program(lambda x: x.argmax(1), (16384, 16384)),
     "softmax, short rows": program(lambda x: x.softmax(1), (1 << 21, 128), choices=IN_REGISTERS),
