@@ -41,6 +41,7 @@ stage_bench() {
   "${bench[@]}" conv2d-mish-mish densenet121-transition cumsum-reverse tall-skinny-matmul \
     tests/gpu/matmul_4096.py --jobs 5 >"$results/bench.jsonl" &&
     "${bench[@]}" vanilla-rnn-hidden --against eager,inductor,reduce-overhead >>"$results/bench.jsonl" &&
+    BALUN_CUDA_TIER=sm_80 "${bench[@]}" --against eager --jobs 5 >"$results/portable.jsonl" &&
     "$python" tests/gpu/cudnn_rnn.py
 }
 

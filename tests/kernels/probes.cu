@@ -81,14 +81,12 @@ INLINE void extremes(const Thread &thread) {
 INLINE void named_barriers(const Thread &thread) {
     u32(&counts)[WARP] = shared_as<u32[WARP]>();
     const int warp = thread.index / WARP;
-    for (int turn = warp; warp < 2 && turn < 8; turn += 2) {
-        if (turn > 0) {
-            named_barrier_wait(1 + warp, 2 * WARP);
-            CHECK(counts[thread.lane], turn);
-        }
-        counts[thread.lane] = turn + 1;
-        if (turn < 7)
-            named_barrier_arrive(2 - warp, 2 * WARP);
+    for (int turn = 0; warp < 2 && turn < 8; turn++) {
+        if (turn % 2 == warp)
+            counts[thread.lane] = turn + 1;
+        named_barrier_wait(1, 2 * WARP);
+        CHECK(counts[thread.lane], turn + 1);
+        named_barrier_wait(2, 2 * WARP);
     }
     sync_block();
     CHECK(counts[thread.lane], 8);

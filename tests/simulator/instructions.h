@@ -27,7 +27,7 @@ extern ThreadPlace sim_place;
 void sim_assertion(const char *message);
 void sim_sync_warp(void);
 void sim_sync_cluster(void);
-void sim_barrier(int id, int threads, int waits); /* 0 threads means the whole block. */
+void sim_barrier(int id, int threads); /* 0 threads means the whole block. */
 u32 sim_shuffle(u32 word, int lane);
 void sim_set_registers(int count, int grows);
 

@@ -81,16 +81,13 @@ INLINE int opaque(int x) {
 }
 
 INLINE void sync_block() {
-    sim_barrier(0, 0, true);
+    sim_barrier(0, 0);
 }
 INLINE void sync_warp() {
     sim_sync_warp();
 }
 INLINE void named_barrier_wait(int id, int threads) {
-    sim_barrier(id, threads, true);
-}
-INLINE void named_barrier_arrive(int id, int threads) {
-    sim_barrier(id, threads, false);
+    sim_barrier(id, threads);
 }
 INLINE u32 shuffle_word(u32 word, int lane) {
     return sim_shuffle(word, lane);

@@ -55,17 +55,12 @@ u32 sim_shuffle(u32 word, int lane) {
     return operands.taken;
 }
 
-void sim_barrier(int id, int threads, int waits) {
+void sim_barrier(int id, int threads) {
     if (id < 0 || id >= NAMED_BARRIERS || threads % WARP || threads > grid.threads)
         fault("there is no barrier %d for %d threads", id, threads);
-    /* A warp arrives as one, so none of its lanes can come round twice. */
-    if (!waits)
-        meet_warp("named_barrier_arrive", NULL, NULL);
     Barrier *barrier = &running->warp->block->barriers[id];
-    if (!arrive(barrier, threads ? threads : grid.threads) && waits)
+    if (!arrive(barrier, threads ? threads : grid.threads))
         await_change(&barrier->opened, id ? "a named barrier" : "sync_block");
-    if (!waits)
-        meet_warp("named_barrier_arrive", NULL, NULL);
 }
 
 void sim_sync_cluster(void) {

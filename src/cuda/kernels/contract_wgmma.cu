@@ -79,7 +79,7 @@ INLINE void consume(const Args *args, Shared &shared, Tile tile, Cursor &cursor)
     for (idx slab = 0; slab < SLABS; slab++, cursor.advance()) {
         cursor.await_full(shared.ring);
         multiply_slab(shared.a[cursor.stage], shared.b[cursor.stage], first_row, part, sums);
-        arrive_as_warp(&shared.ring.empty[cursor.stage]);
+        mbarrier_arrive(&shared.ring.empty[cursor.stage]);
     }
     UNROLL
     for (int i = 0; i < TILE_N / 2; i += 2) {
@@ -94,7 +94,7 @@ KERNEL(1) {
     const Args *args = &arguments;
     Shared &shared = shared_as<Shared>();
     if (thread_index() == 0) {
-        shared.ring.init(1, 2 * WARPGROUP / WARP);
+        shared.ring.init(1, 2 * WARPGROUP);
         fence_for_async_readers();
     }
     sync_block();

@@ -70,6 +70,13 @@ struct Pixel {
     }
 };
 
+/* One arrival for a whole warp. */
+INLINE void arrive_as_warp(u64 *barrier) {
+    sync_warp();
+    if (thread_index() % WARP == 0)
+        mbarrier_arrive(barrier);
+}
+
 INLINE void stage_filters(const Args *args, Shared &shared, int first_filter) {
     UNROLL_BY(2)
     for (int i = thread_index(); i < TILE_FILTERS * CHANNELS; i += THREADS) {

@@ -61,13 +61,9 @@ INLINE void sync_warp() {
     __syncwarp();
 }
 
-/* Barrier `id`, from 1, opens once `threads` have arrived or are waiting. */
+/* Barrier `id`, from 1, opens once `threads` are waiting at it. */
 INLINE void named_barrier_wait(int id, int threads) {
     asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
-}
-
-INLINE void named_barrier_arrive(int id, int threads) {
-    asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 
 /* The `word` of another lane. The whole warp takes part. */

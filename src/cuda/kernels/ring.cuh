@@ -29,11 +29,4 @@ struct Cursor {
     }
 };
 
-/* One arrival for a whole warp. */
-INLINE void arrive_as_warp(u64 *barrier) {
-    sync_warp();
-    if (thread_index() % WARP == 0)
-        mbarrier_arrive(barrier);
-}
-
 #endif
