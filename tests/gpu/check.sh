@@ -36,13 +36,20 @@ stage_sweep() {
   "$python" tests/gpu/sweep.py "$results/sweep.jsonl" ${SWEEP_FLAGS:-}
 }
 
+bench() {
+  local file=$1
+  shift
+  "$build/bin/balun" bench --strict --json "$@" >>"$results/$file"
+}
+
 stage_bench() {
-  local bench=("$build/bin/balun" bench --strict --json)
-  "${bench[@]}" conv2d-mish-mish densenet121-transition cumsum-reverse tall-skinny-matmul \
-    tests/gpu/matmul_4096.py --jobs 5 >"$results/bench.jsonl" &&
-    "${bench[@]}" vanilla-rnn-hidden --against eager,inductor,reduce-overhead >>"$results/bench.jsonl" &&
-    BALUN_CUDA_TIER=sm_80 "${bench[@]}" --against eager --jobs 5 >"$results/portable.jsonl" &&
-    "$python" tests/gpu/cudnn_rnn.py
+  local status=0
+  bench bench.jsonl --jobs 5 conv2d-mish-mish densenet121-transition cumsum-reverse \
+    tall-skinny-matmul tests/gpu/matmul_4096.py || status=1
+  BALUN_CUDA_TIER=sm_80 bench portable.jsonl --jobs 5 --against eager || status=1
+  "$python" tests/gpu/cudnn_rnn.py || status=1
+  bench bench.jsonl vanilla-rnn-hidden --against eager,inductor,reduce-overhead || status=1
+  return $status
 }
 
 cmake -S . -B "$build" -DPython_EXECUTABLE="$python" --log-level=WARNING >/dev/null &&
