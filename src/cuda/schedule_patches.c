@@ -43,9 +43,10 @@ static bool assess(const Matmul *matmul, Tiling *tiling) {
                                              : ceil_div(pixels, WARPGROUP) * groups);
     const int64_t turns = taps * tiling->steps;
     tiling->restarts = !matmul->tf32 && slabs * turns * products > LONGEST_CHAIN;
-    const int64_t registers = tiling->fragments * (tiling->filters / 2 * (1 + tiling->restarts) +
-                                                   group_bytes(matmul) / 2 + 2) +
-                              in_flight * 3 / 2 + (geometry->turned ? 48 : 64);
+    const int64_t registers =
+        (int64_t)tiling->fragments *
+            (tiling->filters / 2 * (1 + tiling->restarts) + group_bytes(matmul) / 2 + 2) +
+        in_flight * 3 / 2 + (geometry->turned ? 48 : 64);
     if (in_flight > MOST_IN_FLIGHT || registers > 255 || turns > MOST_TAPS)
         return false;
 

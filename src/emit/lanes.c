@@ -69,7 +69,7 @@ LaneFit lane_fit(const Emitter *emitter, Node *node, Axes along) {
             fit.contiguous_axis =
                 (int)max_of(fit.contiguous_axis, unit_step_axis(access->index, others));
         if (2 * elements >= largest && (step || !index_is_regular(access->index)))
-            fit.width = (int)min_of(fit.width, access_width(trace, access) *
+            fit.width = (int)min_of(fit.width, (int64_t)access_width(trace, access) *
                                                    (access_phase(trace, access) < 0 ? 1 : 2));
     }
     return fit;

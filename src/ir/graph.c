@@ -16,8 +16,8 @@ static size_t args_bytes(const Node *node) {
 }
 
 static uint64_t hash_node(const Node *node) {
-    const int64_t fields[] = {node->kind, node->dtype, node->op, node->index, node->value.integer};
-    uint64_t hash = hash_bytes(HASH_SEED, fields, sizeof fields);
+    uint64_t hash = hash_bytes(HASH_SEED, &node->value, sizeof node->value);
+    hash ^= (uint64_t)node->index << 24 | node->kind << 16 | node->dtype << 8 | node->op;
     hash = hash_bytes(hash, node->shape.dim, (size_t)node->shape.rank * sizeof(int64_t));
     for (int i = 0; i < node->arg_count; i++)
         hash = hash_bytes(hash, &node->args[i]->id, sizeof(int));
@@ -31,12 +31,18 @@ static bool cells_equal(const Cell *a, const Cell *b) {
            !memcmp(a->next, b->next, (size_t)a->states * sizeof(Node *));
 }
 
+static bool args_equal(const Node *a, const Node *b) {
+    bool equal = a->arg_count == b->arg_count;
+    for (int i = 0; equal && i < a->arg_count; i++)
+        equal = a->args[i] == b->args[i];
+    return equal;
+}
+
 static bool nodes_equal(const Node *a, const Node *b) {
     return a->kind == b->kind && a->dtype == b->dtype && shape_equal(&a->shape, &b->shape) &&
            a->index == b->index && a->axis == b->axis && a->axes == b->axes && a->op == b->op &&
            a->reducer == b->reducer && a->padded == b->padded && a->tf32 == b->tf32 &&
-           a->value.integer == b->value.integer && a->arg_count == b->arg_count &&
-           (!a->arg_count || !memcmp(a->args, b->args, args_bytes(a))) &&
+           a->value.integer == b->value.integer && args_equal(a, b) &&
            (!view_bytes(a) || !memcmp(a->view, b->view, view_bytes(a))) &&
            (!a->cell || cells_equal(a->cell, b->cell));
 }

@@ -3,8 +3,9 @@
 import statistics
 
 import torch
-from balun.tools.timing import time_on_cuda
 from shapes import SHAPES
+
+from balun.tools.timing import time_on_cuda
 
 with torch.device("cuda"), torch.no_grad():
     model, (sequence, state) = SHAPES["vanilla-rnn-hidden"].build()

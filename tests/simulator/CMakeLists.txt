@@ -10,13 +10,17 @@ foreach(file IN LISTS versioned)
 endforeach()
 string(SUBSTRING ${version} 0 7 version)
 
+# Its own copy, kept out of the compile commands: clang-tidy misreads a file that it sees twice.
 file(GLOB base_sources ${PROJECT_SOURCE_DIR}/src/base/*.c)
-add_library(balun_simulator SHARED driver.c memory.c nvrtc.c synchronise.c tensor_cores.c threads.c
-                                   ${base_sources})
+add_library(balun_simulator_base OBJECT ${base_sources})
+set_target_properties(balun_simulator_base PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
+target_include_directories(balun_simulator_base PUBLIC ${PROJECT_SOURCE_DIR}/include
+                                                       ${PROJECT_SOURCE_DIR}/src)
+target_compile_definitions(balun_simulator_base PUBLIC _GNU_SOURCE)
+
+add_library(balun_simulator SHARED driver.c memory.c nvrtc.c synchronise.c tensor_cores.c threads.c)
 set_target_properties(balun_simulator PROPERTIES C_VISIBILITY_PRESET default)
-target_include_directories(balun_simulator PRIVATE ${PROJECT_SOURCE_DIR}/include
-                                                   ${PROJECT_SOURCE_DIR}/src)
-target_compile_definitions(balun_simulator PRIVATE _GNU_SOURCE)
+target_link_libraries(balun_simulator PRIVATE balun_simulator_base)
 set_property(SOURCE nvrtc.c PROPERTY COMPILE_DEFINITIONS
              SIMULATOR_VERSION=0x${version}
              SIMULATOR_COMPILER="${BALUN_SIMULATOR_COMPILER}"
