@@ -53,6 +53,7 @@ static Emitter *start_teams(Schedule *schedule, const Kernel *kernel, const Team
     const Shape *shape = &kernel->work->args[0]->shape;
     Emitter *emitter = emitter_start(schedule, kernel);
     reserve_index(emitter, max_of(teams->groups, teams->runs) * teams->lanes);
+    reserve_index(emitter, node_elements(kernel->work->args[0]) / node_elements(kernel->work));
     emit_reducer(emitter, kernel->work);
     emit_constant(emitter, "ROWS", axes_extent(teams->rows, shape));
     emit_constant(emitter, "COLUMNS", axes_extent(teams->columns, shape));

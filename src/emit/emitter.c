@@ -53,6 +53,8 @@ void emit_reducer(Emitter *emitter, const Node *reduce_or_scan) {
                        reducer_name(reduce_or_scan->reducer));
     define_in_capitals(&emitter->constants, "ELEMENT", "ELEMENT_",
                        dtype_name(reduce_or_scan->dtype));
+    const int64_t length = node_elements(reduce_or_scan->args[0]) / node_elements(reduce_or_scan);
+    emit_constant(emitter, "LONG_POSITIONS", length >= INT32_MAX);
 }
 
 static void include_file(Text *source, bool *included, const char *name, size_t length) {

@@ -30,7 +30,10 @@ void *driver_symbol(const char *name) {
 void select_device(int ordinal) {
     const Driver *driver = cuda_driver();
     void *context;
-    driver->cuCtxPopCurrent_v2(&context); /* The first time there is none. */
+    static bool has_selected;
+    if (has_selected)
+        driver->cuCtxPopCurrent_v2(&context);
+    has_selected = true;
     cuda_check(driver->cuDevicePrimaryCtxRetain(&context, ordinal), "open the device");
     cuda_check(driver->cuCtxPushCurrent_v2(context), "select the device");
 }

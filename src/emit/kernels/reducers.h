@@ -149,24 +149,32 @@ INLINE Second state_second(State a) {
 
 typedef i64 Second;
 
+/* Not idx, on which the launch that leaves partial states and the one that merges them may differ.
+ */
+#if LONG_POSITIONS
+typedef i64 Position;
+#else
+typedef i32 Position;
+#endif
+
 typedef struct State {
     Element value;
 #if RESULTS == 2
-    idx position;
+    Position position;
 #endif
 } State;
 
-INLINE State state_of(Element element, idx position) {
+INLINE State state_of(Element element, i64 position) {
     State state;
     state.value = ELEMENT == ELEMENT_BOOL ? (Element)(element != 0) : element;
 #if RESULTS == 2
-    state.position = position;
+    state.position = (Position)position;
 #endif
     return state;
 }
 
 INLINE State state_empty(void) {
-    const idx nowhere = (idx)((unsigned_idx)-1 / 2);
+    const i64 nowhere = LONG_POSITIONS ? 0x7fffffffffffffff : 0x7fffffff;
 #if ELEMENT == ELEMENT_BOOL
     return state_of(!SEEKS_LARGEST, nowhere);
 #elif ELEMENT == ELEMENT_I64
