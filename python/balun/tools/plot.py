@@ -43,11 +43,12 @@ def draw_bars(axes: Axes, results: list[Result]) -> None:
     peers = figures.peers(results)
     for index, peer in enumerate(peers):
         height = 0.8 / len(peers)
-        places = [row - 0.4 + (index + 0.5) * height for row in range(len(results))]
-        ratios = [figures.speedup(result, peer) or 0 for result in results]
-        bars = axes.barh(
-            places, ratios, height, label=f"over {peer}", color=PEER_COLOURS[index % 5]
-        )
+        rows = [row for row, result in enumerate(results) if peer in result["contenders"]]
+        places = [row - 0.4 + (index + 0.5) * height for row in rows]
+        ratios = [figures.speedup(results[row], peer) for row in rows]
+        lengths = [ratio - 1 if ratio else 0 for ratio in ratios]
+        colour = PEER_COLOURS[index % 5]
+        bars = axes.barh(places, lengths, height, left=1, label=f"over {peer}", color=colour)
         axes.bar_label(
             bars, [f"{ratio:.1f}x" if ratio else "no time" for ratio in ratios], padding=3
         )
@@ -55,8 +56,10 @@ def draw_bars(axes: Axes, results: list[Result]) -> None:
     axes.axvline(1, color="black", linewidth=0.8)
     axes.set_yticks(range(len(results)), [plain(title(result))[:60] for result in results])
     axes.invert_yaxis()
+    axes.set(title="Speed-up", xscale="log")
     axes.margins(x=0.12)
-    axes.set_title("Speed-up")
+    axes.xaxis.set_major_formatter("{x:g}x")
+    axes.tick_params(which="minor", labelbottom=False)
 
 
 def draw_curves(axes: Axes, results: list[Result]) -> None:
@@ -89,11 +92,11 @@ def draw_roofline(axes: Axes, results: list[Result]) -> None:
     for (name, peak), style in zip(roofs.items(), ("-", "--", ":", "-."), strict=False):
         ridge = peak / bandwidth
         span = [min(*intensities, ridge) / 2, ridge, max(*intensities, ridge) * 6]
-        label = f"{name} roof: {peak:,.0f} GFLOP/s, {bandwidth:,.0f} GB/s"
+        label = f"{name}: {peak:,.0f} GFLOP/s, {bandwidth:,.0f} GB/s"
         axes.plot(span, [span[0] * bandwidth, peak, peak], style, color="black", lw=1, label=label)
     axes.set(title="Roofline, after rewrites", xlabel="FLOPs per byte", ylabel="GFLOP/s")
     axes.set(xscale="log", yscale="log")
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_formatter("{x:,g}")
     axes.tick_params(which="minor", labelleft=False, labelbottom=False)
-    axes.legend(loc="lower right")
+    axes.legend(loc="lower right", fontsize=7.5)
