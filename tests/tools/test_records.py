@@ -2,6 +2,7 @@
 
 import copy
 import json
+import os
 from pathlib import Path
 
 import pytest
@@ -12,10 +13,10 @@ pytest.importorskip("rfc8785")
 from balun.tools.compare import read_runs
 from balun.tools.records import confidence95, digest, record_of
 
-# Other people's schemas, records and timings, if they have been put beside the checkout.
-REFERENCE = Path(__file__).parents[3] / "shared"
+# A folder of other people's files: kernelindex/schemas, kernelindex/records and kernelbench/*.json.
+REFERENCE = Path(os.environ.get("BALUN_TEST_REFERENCE", ""))
 needs_reference = pytest.mark.skipif(
-    not (REFERENCE / "kernelindex").is_dir(), reason="needs KernelIndex's files"
+    "BALUN_TEST_REFERENCE" not in os.environ, reason="needs KernelIndex's files"
 )
 
 
@@ -128,6 +129,15 @@ def test_a_damaged_record_gets_one_line(cli, gpu_result, tmp_path, damage, cause
     done = cli("compare", tmp_path / "a.json")
     assert (done.code, done.err.count("\n")) == (2, 1)
     assert cause in done.err
+
+
+def test_the_repositorys_records_open_from_their_folders(cli):
+    folder = Path(__file__).parents[2] / "records"
+    files = list(folder.rglob("*.json"))
+    done = cli("compare", folder)
+    assert done.code == 0
+    assert files
+    assert [file.name for file in files if file.name not in done.out] == []
 
 
 @pytest.mark.parametrize("value", [[], {"contenders": 3}, {"run": {}}])

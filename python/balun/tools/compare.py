@@ -147,9 +147,16 @@ def alike_groups(runs: list[Run]) -> list[list[Run]]:
     return sorted(groups, key=len, reverse=True)
 
 
+def files_under(path: Path) -> list[Path]:
+    if not path.is_dir():
+        return [path]
+    entries = [entry for entry in sorted(path.glob("[!.]*")) if entry.suffix or entry.is_dir()]
+    return [file for entry in entries for file in files_under(entry)]
+
+
 def compare(console: Console, paths: list[Path]) -> int:
     """Exits with 1 if nothing could be ranked."""
-    files = [f for p in paths for f in (sorted(p.glob("[!.]*.*")) if p.is_dir() else [p])]
+    files = [file for path in paths for file in files_under(path)]
     by_problem = defaultdict(list)
     for file in dict.fromkeys(files):
         for run in read_runs(file):
