@@ -48,6 +48,8 @@ struct Shared {
 
 struct Position {
     idx image, y, x;
+
+    INLINE Position(idx image_, idx y_, idx x_) : image(image_), y(y_), x(x_) {}
 };
 
 INLINE Position corner_of(idx box) {
@@ -130,12 +132,14 @@ INLINE void multiply_step(Fragments &a, const Group (&b)[USED_PLANES][GROUPS][TI
     wgmma_fence();
     UNROLL
     for (int i = 0; i < products * FRAGMENTS; i++) {
-        const int fragment = i % FRAGMENTS, product = i / FRAGMENTS;
-        if constexpr (TF32)
+        const int fragment = i % FRAGMENTS;
+        if constexpr (TF32) {
             wgmma_tf32(sums[fragment], a[fragment][0], descriptor, true);
-        else
+        } else {
+            const int product = i / FRAGMENTS;
             wgmma_bf16(sums[fragment], a[fragment][plane_of_a(product) % USED_PLANES],
                        descriptor + plane_of_b(product) * GROUPS * TILE_FILTERS, true);
+        }
     }
     wgmma_commit();
     wgmma_wait<1>(); /* The other set of fragments is free again. */
