@@ -35,15 +35,50 @@ static bool rounds_to_tf32(const Call *call) {
             (channels >= SOME_CHANNELS && node_elements(x) / x->shape.dim[1] >= MANY_PIXELS));
 }
 
-/* Zeros stand for the taps that a phase lacks, and must not turn an Inf into a NaN. */
-static Node *guarded(const Convolution *conv, Node *contraction, const Affine *filter) {
+static bool lacks_taps(const Convolution *conv) {
+    for (int i = 0; i < conv->spatial; i++)
+        if (conv->weight->shape.dim[2 + i] % conv->joined_phases[i])
+            return true;
+    return false;
+}
+
+static bool lacks_pixels(const Convolution *conv) {
+    for (int i = 0; i < conv->spatial; i++) {
+        const Window *window = &conv->window[i];
+        if (window->padding > 0 || window->count - 1 + window_span(window) - window->padding >
+                                       conv->input->shape.dim[2 + i])
+            return true;
+    }
+    return false;
+}
+
+/* `other`, with zeros wherever `index` falls outside `tensor`. */
+static Node *masked(Graph *g, Node *other, const Node *tensor, const Affine *index) {
+    Node *present =
+        ir_padded_view(g, ir_full(g, BOOL, tensor->shape, 1), other->shape, index, (Scalar){0});
+    return where(g, present, other, like(g, other, 0));
+}
+
+static Node *is_not_finite(const Convolution *conv, Node *x) {
     Graph *g = conv->graph;
-    Node *pixels = contraction->args[CONTRACT_A];
-    Node *present = ir_padded_view(g, ir_full(g, BOOL, conv->weight->shape, 1), pixels->shape,
-                                   filter, (Scalar){0});
-    Node *input = conv->tf32 ? ir_unary(g, OP_ROUND_TF32, conv->input) : conv->input;
-    return ir_guard_contract(g, contraction, where(g, present, pixels, like(g, pixels, 0)),
-                             contraction->args[CONTRACT_B], ir_any_non_finite(g, input));
+    return ir_any_non_finite(g, conv->tf32 ? ir_unary(g, OP_ROUND_TF32, x) : x);
+}
+
+/* In a transposed convolution, zeros stand for the taps that a phase lacks and for the pixels
+ * beyond the edges. Eager forms no such product, so they must not turn an Inf into a NaN. */
+static Node *guarded(const Convolution *conv, Node *y, const Affine *image, const Affine *filter) {
+    Graph *g = conv->graph;
+    Node *pixels = y->args[CONTRACT_A], *filters = y->args[CONTRACT_B], *unsafe = NULL;
+    if (lacks_taps(conv)) {
+        pixels = masked(g, pixels, conv->weight, filter);
+        unsafe = is_not_finite(conv, conv->input);
+    }
+    if (lacks_pixels(conv)) {
+        filters = masked(g, filters, conv->input, image);
+        Node *in_weight = is_not_finite(conv, conv->weight);
+        unsafe = unsafe ? ir_binary(g, OP_OR, unsafe, in_weight) : in_weight;
+    }
+    return unsafe ? ir_guard_contract(g, y, pixels, filters, unsafe) : y;
 }
 
 static int add_axis(Shape *shape, int64_t extent) {
@@ -79,11 +114,8 @@ static Node *contracted(const Convolution *conv) {
     Node *filters = ir_padded_view(g, conv->weight, shape, filter, (Scalar){0});
     Node *y = ir_contract(g, ir_padded_view(g, conv->input, shape, image, (Scalar){0}), filters,
                           1 + conv->spatial, conv->tf32);
-    bool lacks_taps = false;
-    for (int i = 0; i < conv->spatial; i++)
-        lacks_taps |= conv->weight->shape.dim[2 + i] % conv->joined_phases[i] != 0;
-    return lacks_taps && y->kind == NODE_CONTRACT && dtype_is_float(y->dtype)
-               ? guarded(conv, y, filter)
+    return conv->transposed && y->kind == NODE_CONTRACT && dtype_is_float(y->dtype)
+               ? guarded(conv, y, image, filter)
                : y;
 }
 

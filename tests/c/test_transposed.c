@@ -9,14 +9,14 @@
 typedef struct Transposed {
     const char *image, *weight, *options;
     int channels;
-    int cpu_kernels, gpu_kernels; /* A guard adds two. */
+    int cpu_kernels, gpu_kernels; /* With the guards' checks, and the kernels that they enable. */
 } Transposed;
 
 static const Transposed cases[] = {
-    {"2, 16, 9, 20", "16, 8, 4, 4", "stride=[2], padding=[1]", 8, 1, 1},
-    {"2, 16, 9, 20", "16, 8, 3, 3", "stride=[2], padding=[1], output_padding=[1]", 8, 4, 3},
-    {"2, 3, 3, 5, 18", "3, 5, 3, 3, 3", "stride=[2], padding=[1]", 5, 3, 3},
-    {"2, 8, 5, 17", "8, 3, 3, 6", "stride=[2, 3], dilation=[2, 1], groups=2", 6, 2, 2},
+    {"2, 16, 9, 20", "16, 8, 4, 4", "stride=[2], padding=[1]", 8, 3, 3},
+    {"2, 16, 9, 20", "16, 8, 3, 3", "stride=[2], padding=[1], output_padding=[1]", 8, 8, 4},
+    {"2, 3, 3, 5, 18", "3, 5, 3, 3, 3", "stride=[2], padding=[1]", 5, 4, 4},
+    {"2, 8, 5, 17", "8, 3, 3, 6", "stride=[2, 3], dilation=[2, 1], groups=2", 6, 4, 4},
 };
 
 static Case *lowered(const Transposed *t, const char *rest, balun_device device) {
@@ -38,11 +38,11 @@ static Case *lowered(const Transposed *t, const char *rest, balun_device device)
 }
 
 static void check_cases(const Device *device, balun_device kind, const char *variant) {
-    for (int i = 0; i < 2 * COUNT_OF(cases); i++) {
-        const Transposed *t = &cases[i / 2];
+    for (int i = 0; i < 3 * COUNT_OF(cases); i++) {
+        const Transposed *t = &cases[i / 3];
         Case *c = lowered(t, "tanh(t)", kind);
-        if (i % 2)
-            set_element(c, c->graph->inputs.items[0].node, 50, INFINITY);
+        if (i % 3)
+            set_element(c, c->graph->inputs.items[i % 3 - 1].node, 48, INFINITY);
         EXPECT(check_on_device(c, device, variant)->kernel_count ==
                (kind == BALUN_CUDA ? t->gpu_kernels : t->cpu_kernels));
     }
@@ -77,8 +77,8 @@ static void test_sums_of_any_geometry(void) {
                  shape / 9 % 2, 1 + shape / 18, groups);
         Case *c = lowered(&(Transposed){"2, 4, 5, 6", weight, options, 18 * groups},
                           sums[i % COUNT_OF(sums)], BALUN_CPU);
-        if (i % 5 < 2)
-            set_element(c, c->graph->inputs.items[2 * (i % 5)].node, 3, INFINITY);
+        if (i % 5 < 3)
+            set_element(c, c->graph->inputs.items[i % 5].node, 3, INFINITY);
         check_rewrite(c);
         moved[i % COUNT_OF(sums)] += has_note(c, "ahead of their contraction");
     }

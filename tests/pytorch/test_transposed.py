@@ -27,7 +27,8 @@ def run(function, *inputs, **options):
 
 
 @pytest.mark.parametrize("channels", [2, 50])  # With few, phases are joined even if they lack taps.
-def test_every_small_geometry(device, channels):
+@pytest.mark.parametrize("infinite", ["input", "weight"])
+def test_every_small_geometry(device, channels, infinite):
     if device != "cpu":
         pytest.skip("the reference interpreter runs on the CPU")
     geometries = itertools.product(range(1, 6), (2, 3), range(4), (1, 2))
@@ -38,9 +39,9 @@ def test_every_small_geometry(device, channels):
             for taps, stride, padding, dilation in geometries
         ]
 
-    x = torch.randn(2, channels, 9)
-    x[1, 1, 4] = torch.inf
-    run(convolve, x, torch.randn(channels, 2, 5), reference=True)
+    x, w = torch.randn(2, channels, 9), torch.randn(channels, 2, 5)
+    (x if infinite == "input" else w)[1, 1, 2] = torch.inf
+    run(convolve, x, w, reference=True)
 
 
 @pytest.mark.parametrize(
