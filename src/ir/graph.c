@@ -225,6 +225,10 @@ Node *ir_any_non_finite(Graph *graph, Node *x) {
     return ir_reduce(graph, REDUCE_MAX, ir_unary(graph, OP_NOT, finite), x->shape.rank);
 }
 
+Node *ir_either(Graph *graph, Node *a, Node *b) {
+    return !a ? b : !b || a == b ? a : ir_binary(graph, OP_OR, a, b);
+}
+
 Node *ir_param(Graph *graph, int index) {
     return ir_intern(graph, &(Node){.kind = NODE_PARAM, .dtype = F32, .index = index});
 }

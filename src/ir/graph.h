@@ -145,6 +145,9 @@ Node *ir_guard_contract(Graph *graph, Node *contraction, Node *direct_a, Node *d
 /* A BOOL scalar, for such a guard: whether any element is Inf or NaN. */
 Node *ir_any_non_finite(Graph *graph, Node *x);
 
+/* A guard that trips when either does. A NULL one never trips. */
+Node *ir_either(Graph *graph, Node *a, Node *b);
+
 Node *ir_param(Graph *graph, int index);
 Node *ir_loop(Graph *graph, Shape shape, const Cell *cell, Node *const *args);
 Node *ir_result(Graph *graph, Node *tuple, int index);

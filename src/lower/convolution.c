@@ -75,8 +75,7 @@ static Node *guarded(const Convolution *conv, Node *y, const Affine *image, cons
     }
     if (lacks_pixels(conv)) {
         filters = masked(g, filters, conv->input, image);
-        Node *in_weight = is_not_finite(conv, conv->weight);
-        unsafe = unsafe ? ir_binary(g, OP_OR, unsafe, in_weight) : in_weight;
+        unsafe = ir_either(g, unsafe, is_not_finite(conv, conv->weight));
     }
     return unsafe ? ir_guard_contract(g, y, pixels, filters, unsafe) : y;
 }

@@ -169,7 +169,7 @@ static Node *at_contraction(Descent *descent, const Node *node, const Windows *w
         return NULL;
     Node *const *args = sum.value->args;
     if (sum.value->arg_count > CONTRACT_UNSAFE)
-        descent->unsafe = either(descent->graph, descent->unsafe, args[CONTRACT_UNSAFE]);
+        descent->unsafe = ir_either(descent->graph, descent->unsafe, args[CONTRACT_UNSAFE]);
     if (descent->fallback) {
         sum.value = ir_contract(descent->graph, args[0], args[1], node->axes, false);
         sum.value = descent->carrier ? sum.value : carrying(descent, sum.value);
@@ -190,7 +190,7 @@ static Node *through_factor(Descent *descent, Op op, const Node *x, const Node *
         Node *tensor = value->padded ? value : viewed(value);
         if (op == OP_DIV)
             tensor = ir_binary(graph, op, ir_full(graph, tensor->dtype, tensor->shape, 1), tensor);
-        descent->unsafe = either(graph, descent->unsafe, ir_any_non_finite(graph, tensor));
+        descent->unsafe = ir_either(graph, descent->unsafe, ir_any_non_finite(graph, tensor));
         descent->has_factors = true;
     }
     descent->may_flip_zero = true;

@@ -18,10 +18,6 @@ Node *scaled_by_number(Graph *graph, Op op, Node *x, double number) {
     return number == 1 ? x : ir_binary(graph, op, x, ir_full(graph, x->dtype, x->shape, number));
 }
 
-Node *either(Graph *graph, Node *a, Node *b) {
-    return !a ? b : !b || a == b ? a : ir_binary(graph, OP_OR, a, b);
-}
-
 static Axes varying_axes(const Node *node, Axes among) {
     Axes axes = {0};
     for (int i = 0; i < among.count; i++)
@@ -186,7 +182,7 @@ Presum presum_of_contraction(Graph *graph, const Node *contraction, const Window
         direct[i] = prepared(graph, direct[i], tf32, scale);
         Node *operand = prepared(graph, operands[i], tf32, scale);
         if (axes[1 - i].count) {
-            unsafe = either(graph, unsafe, ir_any_non_finite(graph, viewed(operand)));
+            unsafe = ir_either(graph, unsafe, ir_any_non_finite(graph, viewed(operand)));
             effort->operations += (double)node_elements(viewed(operand));
         }
         operands[i] = summed_over(graph, operand, wide.kept, axes[i], effort);

@@ -36,9 +36,6 @@ Presum presum_of_contraction(Graph *graph, const Node *contraction, const Window
 /* x * number or x / number. */
 Node *scaled_by_number(Graph *graph, Op op, Node *x, double number);
 
-/* Of two BOOL nodes, either of which may be null. */
-Node *either(Graph *graph, Node *a, Node *b);
-
 /* The value of `node` in the first window, or NULL if it differs within windows. */
 Node *same_throughout(Graph *graph, Node *node, const Windows *windows);
 
