@@ -7,6 +7,7 @@ enum {
     STEP_DEPTH = 8,
     STRIP_VECTORS = 64,
     UNROLLED_COST = 160,
+    PREFETCH_ELEMENTS = 1024,
     FOLD_VECTORS = 3, /* What merging an output's lanes costs, in vectors read. */
 };
 
@@ -20,8 +21,9 @@ static void reduce_rows(Scheduler *s, Node *x, Axes kept, Runs reduced) {
     const int64_t runs = axes_extent(reduced.outer, &x->shape);
     const bool split = ceil_div(outputs, s->lanes) < tasks_wanted(s);
     const int64_t parts = parts_wanted(s, outputs, runs * ceil_div(reduced.length, s->lanes));
+    const bool prefetches = reduced.length >= 8LL * PREFETCH_ELEMENTS && comes_from_memory(s, x);
     CONSTANTS(s, {"OUTPUTS", outputs}, {"RUNS", runs}, {"RUN_LENGTH", reduced.length},
-              {"SPLIT", split}, {"PARTS", parts});
+              {"SPLIT", split}, {"PARTS", parts}, {"PREFETCH", prefetches ? PREFETCH_ELEMENTS : 0});
     if (split)
         add_scratch(s, outputs * parts * s->lanes * ACCUMULATOR_BYTES_PER_LANE, 1);
     const Frame load = {

@@ -7,9 +7,6 @@
 
 #define SEGMENT ((idx)32 * CHAINS * LANES)
 #define SEGMENTS_IN_RUN blocks_in(RUN_LENGTH, SEGMENT)
-/* Long runs of an input too large for the caches are fetched ahead. */
-#define AHEAD (2 * PREFETCH_DISTANCE)
-#define READS_AHEAD (RUN_LENGTH >= 8 * AHEAD && (idx)OUTPUTS * RUNS * RUN_LENGTH >= 4 << 20)
 
 INLINE Accumulator empty_accumulator(const Args *args, idx output) {
     Element sample[LANES];
@@ -20,8 +17,8 @@ INLINE Accumulator empty_accumulator(const Args *args, idx output) {
 INLINE void add_vector(Accumulator *sum, const Args *args, idx output, idx run, idx at,
                        lanes_t live) {
     Element values[LANES];
-    if (READS_AHEAD)
-        load(PREFETCHING(args), output, run, at + AHEAD, live, values);
+    if (PREFETCH)
+        load(PREFETCHING(args), output, run, at + PREFETCH, live, values);
     load(args, output, run, at, live, values);
     accumulator_add(sum, values, live, run * RUN_LENGTH + at, 1);
 }
