@@ -26,7 +26,7 @@ def compile(
     """Compile for (strides, alignment) pairs: the executable, workspace bytes and JSON report."""
 
 def use_tensor_type(tensor_type: type, /) -> None:
-    """Name the class whose DLPack interface the functions below use."""
+    """Name the class whose DLPack interface the functions below use, and share its threads."""
 
 def dispatcher(
     cache: dict[bytes, Any],

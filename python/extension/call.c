@@ -4,6 +4,7 @@
 #include "extension.h"
 
 #include "api/overlap.h"
+#include "cpu/threads.h"
 
 /* The fields of a dispatcher's state and of a specialisation, which are both tuples. */
 enum { CACHE, PREPARE, SWITCHES, RECORDINGS };
@@ -27,6 +28,7 @@ PyObject *core_use_tensor_type(PyObject *Py_UNUSED(module), PyObject *type) {
     if (!PyType_Check(type) || table->major_version != DLPACK_MAJOR_VERSION)
         return PyErr_Format(PyExc_TypeError, "%R is no tensor type with DLPack 1's interface",
                             type);
+    threads_share_openmp();
     exchange = table;
     tensor_type = (PyTypeObject *)Py_NewRef(type);
     Py_RETURN_NONE;

@@ -1,6 +1,7 @@
 /* Checks a caller's buffers, and runs an executable on them. */
 #include "api/handles.h"
 #include "api/overlap.h"
+#include "cpu/threads.h"
 #include "ir/inspect.h"
 
 typedef struct Run {
@@ -89,4 +90,16 @@ balun_status balun_run(const balun_executable *executable, const balun_buffers *
 balun_status balun_run_kernel(const balun_executable *executable, int kernel,
                               const balun_buffers *buffers) {
     return executed((Run){executable, buffers, &kernel});
+}
+
+static void set_threads(void *context) {
+    const int count = *(int *)context;
+    if (count < 0 || count > MOST_THREADS)
+        fail(BALUN_INVALID, "the number of threads must be from 0 to %d, not %d", MOST_THREADS,
+             count);
+    threads_set_count(count);
+}
+
+balun_status balun_set_threads(int count) {
+    return attempt(set_threads, &count);
 }

@@ -1,21 +1,17 @@
-/* The CPU back end: compiles kernels as shared libraries and runs them on OpenMP's threads. */
+/* The CPU back end: compiles kernels as shared libraries and runs them on teams of threads. */
 #include "cpu/cpu.h"
 
-#include "base/integers.h"
 #include "cpu/compiler.h"
-#include "cpu/kernels/team.h"
 #include "cpu/schedule.h"
+#include "cpu/threads.h"
 
 #include <dlfcn.h>
-#include <omp.h>
 
 typedef struct CpuBackend {
     Backend backend;
     Target target;
     Compiler compiler;
 } CpuBackend;
-
-typedef void KernelEntry(void *const *args, const Team *team);
 
 static void schedule_kernel(Backend *backend, Schedule *schedule, const Kernel *kernel) {
     Scheduler scheduler = scheduler_start(&((CpuBackend *)backend)->target, schedule, kernel);
@@ -51,25 +47,12 @@ static void *load(Backend *backend, Arena *arena, const Launch *launch, const ch
     return entry;
 }
 
-static void barrier(void) {
-#pragma omp barrier
-}
-
 static void run_step(const Step *step, char *const *buffers) {
     const Launch *launch = &step->launch;
     void *pointers[launch->operand_count + 1];
     for (int i = 0; i < launch->operand_count; i++)
         pointers[i] = buffers[launch->operands[i].buffer] + launch->operands[i].offset;
-
-    KernelEntry *const entry = (KernelEntry *)step->function;
-    const int64_t useful = launch->geometry[GEOMETRY_THREADS];
-    _Alignas(64) long long claimed = 0;
-    if (useful == 1 || omp_get_max_threads() == 1) {
-        entry(pointers, &(Team){0, 1, NULL, &claimed});
-        return;
-    }
-#pragma omp parallel num_threads(min_of(useful, omp_get_max_threads()))
-    entry(pointers, &(Team){omp_get_thread_num(), omp_get_num_threads(), barrier, &claimed});
+    threads_run((KernelEntry *)step->function, pointers, (int)launch->geometry[GEOMETRY_THREADS]);
 }
 
 static void run(Backend *backend, const Step *steps, int count, char *const *buffers,

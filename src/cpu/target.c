@@ -2,8 +2,8 @@
 
 #include "base/failure.h"
 #include "base/integers.h"
+#include "cpu/threads.h"
 
-#include <omp.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -53,6 +53,6 @@ Target host_target(void) {
     return (Target){
         .isa = chosen_instruction_set(),
         .l2_bytes = l2_bytes > 0 ? min_of(max_of(l2_bytes, 256 << 10), 2 << 20) : 512 << 10,
-        .threads = (int)max_of(omp_get_num_procs(), omp_get_max_threads()),
+        .threads = (int)max_of(processor_count(), threads_available()),
     };
 }

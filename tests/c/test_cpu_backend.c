@@ -1,8 +1,8 @@
 /* The CPU back end's own promises: its errors, its cache key, and which bits it gives. */
 #include "builders.h"
 #include "cpu/cpu.h"
+#include "cpu/threads.h"
 
-#include <omp.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -77,7 +77,7 @@ static void test_small_work_wakes_no_thread(void) {
 }
 
 static void test_threads_do_not_change_the_bits(void) {
-    omp_set_num_threads(5);
+    threads_set_count(5);
     Case *c = case_start("split kernels");
     Graph *graph = c->graph;
     Node *x = random_input(c, F32, SHAPE(20000, 30));
@@ -90,7 +90,7 @@ static void test_threads_do_not_change_the_bits(void) {
     const Executable *executable = compile_for_device(c, &cpu);
     const Outcome first = outcome_on_device(c, &cpu, executable);
     for (int threads = 1; threads <= 7; threads += 2) {
-        omp_set_num_threads(threads);
+        threads_set_count(threads);
         const Outcome again = outcome_on_device(c, &cpu, executable);
         for (int i = 0; i < executable->output_count; i++)
             EXPECT(!memcmp(again.tensors[i].block, first.tensors[i].block,

@@ -1,8 +1,7 @@
 /* The shared cases on the CPU. BALUN_CPU_TARGET picks the instruction set. */
 #include "cpu/cpu.h"
+#include "cpu/threads.h"
 #include "template_cases.h"
-
-#include <omp.h>
 
 static const Device cpu = {cpu_backend};
 
@@ -63,7 +62,7 @@ static void test_large_outputs(void) {
 }
 
 int main(int argc, char **argv) {
-    omp_set_num_threads(3); /* So that work seldom divides evenly, on any machine. */
+    threads_set_count(3); /* So that work seldom divides evenly, on any machine. */
     return RUN_TESTS(argc, argv, TEST(test_operations), TEST(test_maps), TEST(test_gathers),
                      TEST(test_alarms), TEST(test_reductions), TEST(test_passes), TEST(test_scans),
                      TEST(test_products), TEST(test_convolutions), TEST(test_loops),

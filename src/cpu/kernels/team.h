@@ -1,5 +1,5 @@
-/* What passes between the library and a CPU kernel. The library owns the OpenMP threads, so that
- * kernels link no second runtime whichever compiler builds them. Each thread of a team calls
+/* What passes between the library and a CPU kernel. The library owns the threads, so that
+ * kernels link no runtime whichever compiler builds them. Each thread of a team calls
  *
  *     void balun_kernel(const Args *args, const Team *team); */
 #ifndef BALUN_CPU_KERNELS_TEAM_H
