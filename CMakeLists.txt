@@ -1,4 +1,4 @@
-cmake_minimum_required(VERSION 3.20)
+cmake_minimum_required(VERSION 3.21)
 project(balun VERSION 0.1.0 LANGUAGES C)
 
 if(NOT CMAKE_BUILD_TYPE)
@@ -9,7 +9,6 @@ set(CMAKE_C_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 add_compile_options(-Wall -Wextra -Wshadow -Wno-missing-field-initializers)
-find_package(OpenMP REQUIRED)
 find_package(Threads REQUIRED)
 
 # Kernel templates are compiled at run time, so the library carries them as text.
@@ -27,26 +26,17 @@ file(GLOB sources CONFIGURE_DEPENDS src/*/*.c)
 add_library(balun_core OBJECT ${sources} embedded.c)
 target_include_directories(balun_core PUBLIC include src)
 target_compile_definitions(balun_core PUBLIC _GNU_SOURCE)
-target_link_libraries(balun_core PUBLIC m ${CMAKE_DL_LIBS} OpenMP::OpenMP_C Threads::Threads)
+target_link_libraries(balun_core PUBLIC m ${CMAKE_DL_LIBS} Threads::Threads)
 
-add_library(balun SHARED)
-add_library(balun_static STATIC)
-foreach(library balun balun_static)
-  target_link_libraries(${library} PRIVATE balun_core)
-  target_include_directories(${library} INTERFACE include)
-  set_target_properties(${library} PROPERTIES OUTPUT_NAME balun PUBLIC_HEADER include/balun.h)
-endforeach()
-set_target_properties(balun PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0)
+include(cmake/libraries.cmake)
 
-option(BALUN_PYTHON "Build the Python package" ON)
+option(BALUN_PYTHON "Build the Python package" ${PROJECT_IS_TOP_LEVEL})
 if(BALUN_PYTHON)
   include(cmake/python.cmake)
 endif()
 
-# A wheel holds the Python package alone.
-if(NOT SKBUILD)
-  include(GNUInstallDirs)
-  install(TARGETS balun balun_static)
+option(BALUN_TESTS "Build the tests and examples" ${PROJECT_IS_TOP_LEVEL})
+if(BALUN_TESTS)
   enable_testing()
   add_subdirectory(tests)
 

@@ -156,6 +156,99 @@ BALUN_API balun_status balun_run(const balun_executable *executable, const balun
 BALUN_API balun_status balun_run_kernel(const balun_executable *executable, int kernel,
                                         const balun_buffers *buffers);
 
+/* How many threads a CPU kernel may use, in the whole process. 0 restores the default, which is
+ * OMP_NUM_THREADS or else one for each processor. */
+BALUN_API balun_status balun_set_threads(int count);
+
+/* ---- Saved models: a folder with a program, its weights and kernels (docs/deployment.md). ---- */
+
+typedef struct balun_model balun_model;
+
+/* All zeros is a valid choice, as is null: the CPU, with the folder's kernels. */
+typedef struct balun_load_options {
+    balun_device device;
+    int device_index;
+    bool recompile; /* Loads no native code from the folder, and so needs a compiler. */
+} balun_load_options;
+
+BALUN_API balun_status balun_model_load(const char *folder, const balun_load_options *options,
+                                        balun_model **model);
+BALUN_API void balun_model_free(balun_model *model);
+
+/* The values that a named size may take. `most` is INT64_MAX if there is no limit. */
+typedef struct balun_range {
+    const char *name;
+    int64_t least, most;
+} balun_range;
+
+/* An input or output of a model. */
+typedef struct balun_port {
+    const char *name, *dtype;
+    int rank;
+    int64_t sizes[BALUN_MAX_RANK];          /* -1 where it varies. */
+    const char *size_names[BALUN_MAX_RANK]; /* Of an input's axes that vary; else null. */
+    const char *text;                       /* "f32[batch, 3, 224, 224]" */
+    bool updated;                           /* Whether a run overwrites this input. */
+} balun_port;
+
+typedef struct balun_signature {
+    int input_count, output_count, size_count;
+    const balun_port *inputs, *outputs;
+    const balun_range *sizes;
+    const char *metadata; /* The JSON that was saved with it. */
+    const char *kernels;  /* Which of the folder's it uses: "x86-64-v3, 16 threads", or "none". */
+} balun_signature;
+
+/* Lasts as long as the model. Null for a null one. */
+BALUN_API const balun_signature *balun_model_signature(const balun_model *model);
+
+/* A row-major tensor in a buffer of the caller's. */
+typedef struct balun_tensor {
+    void *data;
+    size_t bytes; /* The room at `data`. */
+    const char *dtype;
+    int rank;
+    int64_t sizes[BALUN_MAX_RANK];
+    bool on_device; /* `data` is CUDA memory. Otherwise a model on CUDA copies it, and waits. */
+} balun_tensor;
+
+/* Gets ready for inputs of these shapes, and sets each output's dtype, rank and sizes, and in
+ * `bytes` the room that it needs. It looks at no `data`. */
+BALUN_API balun_status balun_model_prepare(balun_model *model, const balun_tensor *inputs,
+                                           int input_count, balun_tensor *outputs,
+                                           int output_count);
+
+/* Fills each output's data, and sets its dtype, rank and sizes. Threads may run one model at once.
+ * `stream` is as in balun_buffers. */
+BALUN_API balun_status balun_model_run(balun_model *model, const balun_tensor *inputs,
+                                       int input_count, balun_tensor *outputs, int output_count,
+                                       void *stream);
+
+/* The row-major contents of the program's input of this name, in host memory. */
+typedef struct balun_weight {
+    const char *name;
+    const void *data;
+    size_t bytes;
+} balun_weight;
+
+typedef struct balun_save_options {
+    const balun_weight *weights;
+    int weight_count;
+    const balun_range *sizes; /* One for each of the program's named sizes. */
+    int size_count;
+    const char *const *targets; /* To ship kernels for: "x86-64-v3", "sm_90a". None: this CPU. */
+    int target_count;
+    const int *threads; /* Counts to schedule CPU kernels for. None: this machine's, 4, 16, 64. */
+    int threads_count;
+    const char *const *output_names; /* Null, or one for each. */
+    bool tf32_matmul, tf32_convolution;
+    const char *metadata; /* Null, or any JSON. */
+} balun_save_options;
+
+/* Writes a model. The folder appears whole or not at all, in place of any earlier model. */
+BALUN_API balun_status balun_model_save(const balun_program *program,
+                                        const balun_save_options *options, const char *folder);
+
 #ifdef __cplusplus
 }
 #endif
