@@ -5,7 +5,7 @@ from typing import Any
 from balun.recording import Fallback, Recording, Segment, record
 
 __version__ = "0.1.0"
-__all__ = ["Fallback", "Recording", "Segment", "explain", "record"]
+__all__ = ["Fallback", "Recording", "Segment", "allow_rnn", "explain", "record"]
 
 
 def explain(model: Any, *inputs: Any, **keywords: Any) -> Any:
@@ -13,3 +13,13 @@ def explain(model: Any, *inputs: Any, **keywords: Any) -> Any:
     from balun.tools import explain as tool  # Imports torch, which `import balun` must not.
 
     return tool.explain(model, *inputs, **keywords)
+
+
+def allow_rnn(allowed: bool = True) -> None:
+    """Have ``torch.compile`` trace nn.LSTM, nn.GRU and nn.RNN, each as one operator.
+
+    It holds for the whole process. Otherwise Dynamo runs them in eager, and no backend sees them.
+    """
+    from balun import recurrent
+
+    recurrent.allow_rnn(allowed)

@@ -19,6 +19,7 @@ const OperatorTable operator_tables[] = {
     {"Writes through indices", scatter_operators},
     {"Losses", loss_operators},
     {"Attention", attention_operators},
+    {"Recurrent layers", rnn_operators},
     {"Recurrent cells", recurrent_operators},
     {0},
 };

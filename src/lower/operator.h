@@ -61,10 +61,11 @@ struct Operator {
 };
 
 /* Each ends with a null name. */
-extern const Operator pointwise_operators[], recurrent_operators[], activation_operators[],
-    view_operators[], assembly_operators[], fill_operators[], reduction_operators[],
-    norm_operators[], matmul_operators[], convolution_operators[], pool_operators[],
-    index_operators[], scatter_operators[], loss_operators[], attention_operators[];
+extern const Operator pointwise_operators[], recurrent_operators[], rnn_operators[],
+    activation_operators[], view_operators[], assembly_operators[], fill_operators[],
+    reduction_operators[], norm_operators[], matmul_operators[], convolution_operators[],
+    pool_operators[], index_operators[], scatter_operators[], loss_operators[],
+    attention_operators[];
 
 typedef struct OperatorTable {
     const char *title; /* In docs/operators.md. */

@@ -26,7 +26,21 @@ def start_tracer() -> None:
 
 
 def compile_with_balun(model: Function, strict: bool) -> Function:
-    return torch.compile(model, backend="balun", dynamic=False, options={"strict": strict})
+    compiled = torch.compile(model, backend="balun", dynamic=False, options={"strict": strict})
+    modules = model.modules() if isinstance(model, torch.nn.Module) else ()
+    if not any(isinstance(module, torch.nn.RNNBase) for module in modules):
+        return compiled
+
+    def with_rnn_allowed(*inputs: Any) -> Any:
+        """The switch holds for the whole process, and the peers keep their usual settings."""
+        before = torch._dynamo.config.allow_rnn
+        balun.allow_rnn()
+        try:
+            return compiled(*inputs)
+        finally:
+            balun.allow_rnn(before)
+
+    return with_rnn_allowed
 
 
 def make_contender(name: str, instance: Instance, *, strict: bool, random: bool) -> Function:
