@@ -97,6 +97,13 @@ typedef struct balun_layout {
     int alignment;          /* Bytes that every run's pointer is a multiple of. 0: one element. */
 } balun_layout;
 
+/* What compiles for one device share: their kernels, and what they prepare from frozen inputs.
+ * Threads may share one. It can be freed before the executables that were compiled in it. */
+typedef struct balun_session balun_session;
+
+BALUN_API balun_status balun_session_create(balun_session **session);
+BALUN_API void balun_session_free(balun_session *session);
+
 /* All zeros is a valid choice: the CPU, row-major tensors and full precision. */
 typedef struct balun_options {
     balun_device device;
@@ -106,6 +113,11 @@ typedef struct balun_options {
     const balun_layout *inputs, *outputs; /* Null, or one for each. */
     bool tf32_matmul, tf32_convolution;   /* Whether CUDA may round float32 operands to TF32. */
     bool report_sources;                  /* Adds the program, the IR and kernel sources. */
+    balun_session *session;               /* May be null. */
+    bool sizes_vary; /* Has the session make kernels that serve many sizes, and not one alone. */
+    /* Null, or for each input: null, or its address if its contents will stay as they are for as
+     * long as the session lasts. Work on those alone, such as packing, is then done just once. */
+    const void *const *frozen;
 } balun_options;
 
 enum { BALUN_MAX_RANK = 12 };
@@ -128,6 +140,10 @@ typedef struct balun_executable balun_executable;
 BALUN_API balun_status balun_compile(const balun_program *program, const balun_options *options,
                                      balun_executable **executable);
 BALUN_API void balun_executable_free(balun_executable *executable);
+
+/* Tells the options' session of sizes like those to come, compiling nothing. The kernels that it
+ * then compiles serve these too. */
+BALUN_API balun_status balun_expect(const balun_program *program, const balun_options *options);
 
 typedef struct balun_description {
     int input_count, output_count, kernel_count;

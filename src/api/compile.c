@@ -18,6 +18,7 @@ typedef struct Compilation {
     Arena arena; /* For what the executable does not keep. */
     balun_type *inferred;
     balun_executable **result;
+    const Schedule *schedule;
 } Compilation;
 
 static Graph *lowered(const Compilation *compilation, Arena *arena) {
@@ -78,14 +79,20 @@ static void describe_arguments(balun_executable *executable, const Graph *graph)
     executable->description = (balun_description){inputs, outputs, 0, types, types + inputs};
 }
 
-static void generate_code(balun_executable *executable, Graph *graph,
-                          const balun_options *options) {
-    Arena *arena = &executable->arena;
+/* Returns the back end that the graph has been rewritten for. */
+static Backend *rewritten(Arena *arena, Graph *graph, const balun_options *options) {
     Backend *backend = options->device == BALUN_CUDA ? cuda_backend(arena, options->device_index)
                                                      : cpu_backend(arena);
     rewrite_graph(graph, backend->loop_weight_bytes);
     graph_verify(graph);
-    const Executable *compiled = executable->compiled = executable_create(arena, graph, backend);
+    return backend;
+}
+
+static void generate_code(balun_executable *executable, Graph *graph,
+                          const balun_options *options) {
+    Arena *arena = &executable->arena;
+    const Executable *compiled = executable->compiled = executable_create(
+        arena, graph, rewritten(arena, graph, options), options->session, options->frozen);
     executable->description.kernel_count = compiled->kernel_count;
     /* With room to align it. */
     if (compiled->workspace_bytes)
@@ -133,6 +140,44 @@ balun_status balun_compile(const balun_program *program, const balun_options *op
         *executable = NULL;
     }
     return status;
+}
+
+static void match_routines(void *context) {
+    const Compilation *compilation = context;
+    session_match(compilation->options.session, compilation->schedule);
+}
+
+static void expect(void *context) {
+    Compilation *compilation = context;
+    const balun_options *options = &compilation->options;
+    if (!options->session || !options->sizes_vary || options->device == BALUN_REFERENCE)
+        fail(BALUN_INVALID, "balun_expect needs a session, sizes_vary and a device with kernels");
+    Graph *graph = lowered(compilation, &compilation->arena);
+    Backend *backend = rewritten(&compilation->arena, graph, options);
+    compilation->schedule = schedule_graph(graph, backend);
+    session_enter(options->session, &compilation->arena, backend, match_routines, compilation);
+}
+
+balun_status balun_expect(const balun_program *program, const balun_options *options) {
+    Compilation compilation = {program, options ? *options : (balun_options){0}};
+    const balun_status status = attempt(expect, &compilation);
+    arena_release(&compilation.arena);
+    return status;
+}
+
+static void create_session(void *place) {
+    if (!place)
+        fail(BALUN_INVALID, "the place for the session is null");
+    *(Session **)place = NULL;
+    *(Session **)place = session_create();
+}
+
+balun_status balun_session_create(balun_session **session) {
+    return attempt(create_session, (void *)session);
+}
+
+void balun_session_free(balun_session *session) {
+    session_release(session);
 }
 
 void balun_executable_free(balun_executable *executable) {

@@ -38,7 +38,7 @@ static void add_kernel(Text *json, const Executable *compiled, int index, bool s
         const Launch *launch = &compiled->steps[kernel->first_step + i].launch;
         add_field(json, i ? ", {" : "{", "variant", launch->variant);
         if (sources)
-            add_field(json, ", ", "source", launch->source);
+            add_field(json, ", ", "source", source_text(json->arena, launch->source));
         text_add(json, "}");
     }
     text_add(json, "]}");

@@ -6,6 +6,8 @@
 #include "cpu/threads.h"
 
 #include <dlfcn.h>
+#include <stdlib.h>
+#include <sys/mman.h>
 
 typedef struct CpuBackend {
     Backend backend;
@@ -23,6 +25,12 @@ static void schedule_kernel(Backend *backend, Schedule *schedule, const Kernel *
     case FAMILY_CONTRACT: cpu_schedule_contract(&scheduler); break;
     case FAMILY_LOOP: cpu_schedule_loop(&scheduler); break;
     }
+}
+
+static const char *open_toolchain(Backend *backend, Arena *arena) {
+    CpuBackend *cpu = (CpuBackend *)backend;
+    cpu->compiler = compiler_find(arena, cpu->target.isa->name);
+    return cpu->compiler.identity;
 }
 
 static void compile(const Backend *backend, Arena *arena, const char *source, const char *path) {
@@ -49,10 +57,9 @@ static void *load(Backend *backend, Arena *arena, const Launch *launch, const ch
 
 static void run_step(const Step *step, char *const *buffers) {
     const Launch *launch = &step->launch;
-    void *pointers[launch->operand_count + 1];
-    for (int i = 0; i < launch->operand_count; i++)
-        pointers[i] = buffers[launch->operands[i].buffer] + launch->operands[i].offset;
-    threads_run((KernelEntry *)step->function, pointers, (int)launch->geometry[GEOMETRY_THREADS]);
+    uint64_t args[launch_words(launch)];
+    launch_arguments(launch, buffers, args);
+    threads_run((KernelEntry *)step->function, args, (int)launch->geometry[GEOMETRY_THREADS]);
 }
 
 static void run(Backend *backend, const Step *steps, int count, char *const *buffers,
@@ -62,16 +69,29 @@ static void run(Backend *backend, const Step *steps, int count, char *const *buf
         run_step(&steps[i], buffers);
 }
 
+static void *allocate(Backend *backend, Arena *arena, int64_t bytes) {
+    (void)backend;
+    enum { HUGE_PAGE = 2 << 20 };
+    void *memory = NULL;
+    if (posix_memalign(&memory, bytes < HUGE_PAGE ? TEMPORARY_ALIGNMENT : HUGE_PAGE, (size_t)bytes))
+        fail(BALUN_NO_MEMORY, "out of memory: could not allocate %lld bytes", (long long)bytes);
+    arena_defer(arena, free, memory);
+    if (bytes >= HUGE_PAGE)
+        madvise(memory, (size_t)(bytes - bytes % HUGE_PAGE), MADV_HUGEPAGE);
+    return memory;
+}
+
 Backend *cpu_backend(Arena *arena) {
     CpuBackend *cpu = NEW(arena, CpuBackend);
     cpu->target = host_target();
-    cpu->compiler = compiler_find(arena, cpu->target.isa->name);
-    cpu->backend = (Backend){.toolchain = cpu->compiler.identity,
+    cpu->backend = (Backend){.target = cpu->target.isa->name,
                              .synchronous = true,
                              .judge = {cpu_objection, &cpu->target},
                              .schedule = schedule_kernel,
+                             .open_toolchain = open_toolchain,
                              .compile = compile,
                              .load = load,
-                             .run = run};
+                             .run = run,
+                             .allocate = allocate};
     return &cpu->backend;
 }

@@ -17,6 +17,7 @@ enum {
 Scheduler scheduler_start(const Target *target, Schedule *schedule, const Kernel *kernel) {
     Emitter *emitter = emitter_start(schedule, kernel);
     emitter->largest_index = INT64_MAX; /* Narrower indices gain nothing here. */
+    emitter->ignores_width = true;
     return (Scheduler){target, target->isa->lanes, kernel, schedule->plan->graph, emitter, 1};
 }
 
@@ -25,15 +26,28 @@ void add_constants(const Scheduler *s, const Constant *constants, int count) {
         emit_constant(s->emitter, constants[i].name, constants[i].value);
 }
 
+void add_sizes(const Scheduler *s, const Constant *sizes, int count) {
+    for (int i = 0; i < count; i++)
+        emit_size(s->emitter, sizes[i].name, sizes[i].value);
+}
+
 void choose_threads(Scheduler *s, double operations) {
     s->threads = (int)fmax(1, fmin(s->target->threads, operations / OPERATIONS_PER_THREAD));
 }
 
-void add_scratch(const Scheduler *s, int64_t bytes, int64_t copies) {
+static int64_t reserve_scratch(const Scheduler *s, int64_t bytes, int64_t copies) {
     bytes = round_up(bytes, copies > 1 ? PAGE_BYTES : 1);
-    emit_constant(s->emitter, "SCRATCH_BYTES", bytes);
     emit_scratch(s->emitter, "SCRATCH",
                  plan_add_buffer(s->emitter->schedule->plan, bytes * copies));
+    return bytes;
+}
+
+void add_scratch(const Scheduler *s, int64_t bytes, int64_t copies) {
+    emit_constant(s->emitter, "SCRATCH_BYTES", reserve_scratch(s, bytes, copies));
+}
+
+void add_sized_scratch(const Scheduler *s, int64_t bytes, int64_t copies) {
+    emit_size(s->emitter, "SCRATCH_BYTES", reserve_scratch(s, bytes, copies));
 }
 
 bool comes_from_memory(const Scheduler *s, Node *node) {
@@ -53,8 +67,10 @@ static bool worth_streaming(const Scheduler *s) {
 }
 
 void add_launch(const Scheduler *s, const char *variant, const char *template, int64_t run) {
-    const bool streaming =
-        (run >= STREAMING_RUN || (run && run % LINE_FLOATS == 0)) && worth_streaming(s);
+    /* Where sizes vary, it is not worth a second binary. */
+    const bool streaming = !s->graph->sizes_vary &&
+                           (run >= STREAMING_RUN || (run && run % LINE_FLOATS == 0)) &&
+                           worth_streaming(s);
     CONSTANTS(s, {"LANES", s->lanes}, {"STREAMING", streaming});
     if (streaming)
         variant = formatted(s->graph->arena, "%s, streaming", variant);

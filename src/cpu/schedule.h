@@ -45,6 +45,10 @@ typedef struct Constant {
     add_constants(s, (Constant[]){__VA_ARGS__}, COUNT_OF(((Constant[]){__VA_ARGS__})))
 void add_constants(const Scheduler *s, const Constant *constants, int count);
 
+/* The same through emit_size. */
+#define SIZES(s, ...) add_sizes(s, (Constant[]){__VA_ARGS__}, COUNT_OF(((Constant[]){__VA_ARGS__})))
+void add_sizes(const Scheduler *s, const Constant *sizes, int count);
+
 /* Sets s->threads to as many as `operations` on vectors are worth waking. */
 void choose_threads(Scheduler *s, double operations);
 
@@ -64,6 +68,9 @@ bool comes_from_memory(const Scheduler *s, Node *node);
 /* Defines SCRATCH, of `copies` blocks of at least `bytes`, and SCRATCH_BYTES, from one to the next.
  */
 void add_scratch(const Scheduler *s, int64_t bytes, int64_t copies);
+
+/* The same with SCRATCH_BYTES as a size, for scratch memory that follows other sizes. */
+void add_sized_scratch(const Scheduler *s, int64_t bytes, int64_t copies);
 
 /* `run` is how many elements the template stores side by side. */
 void add_launch(const Scheduler *s, const char *variant, const char *template, int64_t run);

@@ -33,7 +33,7 @@ typedef struct Meeting {
 
 typedef struct Job {
     KernelEntry *entry;
-    void *const *args;
+    const uint64_t *args;
     int size, spins;
     _Alignas(64) long long claimed;
     Meeting barrier;
@@ -141,7 +141,7 @@ static void take_part_in_openmp(void *context) {
         take_part(job, rank, size);
 }
 
-void threads_run(KernelEntry *entry, void *const *args, int useful) {
+void threads_run(KernelEntry *entry, const uint64_t *args, int useful) {
     Job job = {entry, args, useful > 1 ? (int)min_of(useful, threads_available()) : 1};
     if (job.size > 1)
         job.spins = job.size <= processors_at_start ? PATIENT_SPINS : CROWDED_SPINS;

@@ -5,11 +5,13 @@
 
 #include "cpu/kernels/team.h"
 
+#include <stdint.h>
+
 #include <stdbool.h>
 
 enum { MOST_THREADS = 1024 };
 
-typedef void KernelEntry(void *const *args, const Team *team);
+typedef void KernelEntry(const uint64_t *args, const Team *team);
 
 /* How many processors this process may run on. */
 int processor_count(void);
@@ -25,6 +27,6 @@ void threads_set_count(int count);
 void threads_share_openmp(void);
 
 /* Has up to `useful` threads, the caller among them, enter the kernel, and waits for them. */
-void threads_run(KernelEntry *entry, void *const *args, int useful);
+void threads_run(KernelEntry *entry, const uint64_t *args, int useful);
 
 #endif

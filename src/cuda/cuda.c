@@ -19,7 +19,7 @@ typedef struct CudaBackend {
     Backend base;
     Gpu gpu;
     void *context;
-    const Nvrtc *nvrtc;
+    const Nvrtc *nvrtc; /* Once it is needed. */
     Launcher *launcher;
 } CudaBackend;
 
@@ -47,6 +47,12 @@ static void on_device(const CudaBackend *cuda, void (*body)(void *), void *conte
 
 static void schedule_kernel(Backend *backend, Schedule *schedule, const Kernel *kernel) {
     cuda_schedule(&((CudaBackend *)backend)->gpu, schedule, kernel);
+}
+
+static const char *open_toolchain(Backend *backend, Arena *arena) {
+    CudaBackend *cuda = (CudaBackend *)backend;
+    cuda->nvrtc = nvrtc_open(arena, cuda_driver()->version, backend->target);
+    return nvrtc_identity(cuda->nvrtc);
 }
 
 static void compile(const Backend *backend, Arena *arena, const char *source, const char *path) {
@@ -104,6 +110,47 @@ static void run(Backend *backend, const Step *steps, int count, char *const *buf
     on_device(cuda, launch_steps, &(Call){cuda->launcher, steps, count, buffers, stream});
 }
 
+typedef struct Allocation {
+    void *context, *memory;
+    size_t bytes;
+} Allocation;
+
+static void allocate_memory(void *context) {
+    Allocation *allocation = context;
+    cuda_check(cuda_driver()->cuMemAlloc_v2(&allocation->memory, allocation->bytes),
+               "allocate memory for prepared weights");
+}
+
+/* Kernels that read it may still be running. */
+static void free_memory(void *context) {
+    const Allocation *allocation = context;
+    const Driver *driver = cuda_driver();
+    void *popped;
+    if (driver->cuCtxPushCurrent_v2(allocation->context))
+        return;
+    driver->cuCtxSynchronize();
+    driver->cuMemFree_v2(allocation->memory);
+    driver->cuCtxPopCurrent_v2(&popped);
+}
+
+static void *allocate(Backend *backend, Arena *arena, int64_t bytes) {
+    const CudaBackend *cuda = (CudaBackend *)backend;
+    Allocation *allocation = NEW(arena, Allocation);
+    *allocation = (Allocation){cuda->context, NULL, (size_t)bytes};
+    on_device(cuda, allocate_memory, allocation);
+    arena_defer(arena, free_memory, allocation);
+    return allocation->memory;
+}
+
+static void synchronise(void *unused) {
+    (void)unused;
+    cuda_check(cuda_driver()->cuCtxSynchronize(), "wait for the device");
+}
+
+static void finish(Backend *backend) {
+    on_device((CudaBackend *)backend, synchronise, NULL);
+}
+
 static int attribute(int device, int which) {
     int value = 0;
     cuda_check(cuda_driver()->cuDeviceGetAttribute(&value, which, device), "describe the device");
@@ -140,16 +187,19 @@ Backend *cuda_backend(Arena *arena, int ordinal) {
                       .hopper = !portable_only() && capability == 90,
                       .tuning = formatted(arena, "%s", tuning ? tuning : "")};
     cuda->gpu.multiprocessors = tuned(&cuda->gpu, "multiprocessors", cuda->gpu.multiprocessors);
-    cuda->nvrtc = nvrtc_open(arena, driver->version,
-                             formatted(arena, "sm_%d%s", capability, cuda->gpu.hopper ? "a" : ""));
     cuda->launcher = launcher_create(arena);
     cuda_check(driver->cuDevicePrimaryCtxRetain(&cuda->context, device), "open the device");
-    cuda->base = (Backend){.toolchain = nvrtc_identity(cuda->nvrtc),
-                           .loop_weight_bytes = cuda_loop_capacity(&cuda->gpu),
-                           .judge = {cuda_objection, &cuda->gpu},
-                           .schedule = schedule_kernel,
-                           .compile = compile,
-                           .load = load,
-                           .run = run};
+    cuda->base =
+        (Backend){.target = formatted(arena, "sm_%d%s", capability, cuda->gpu.hopper ? "a" : ""),
+                  .device_index = ordinal,
+                  .loop_weight_bytes = cuda_loop_capacity(&cuda->gpu),
+                  .judge = {cuda_objection, &cuda->gpu},
+                  .schedule = schedule_kernel,
+                  .open_toolchain = open_toolchain,
+                  .compile = compile,
+                  .load = load,
+                  .run = run,
+                  .allocate = allocate,
+                  .finish = finish};
     return &cuda->base;
 }

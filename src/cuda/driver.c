@@ -50,6 +50,9 @@ static void load(void *unused) {
     BIND(cuDevicePrimaryCtxRetain);
     BIND(cuCtxPushCurrent_v2);
     BIND(cuCtxPopCurrent_v2);
+    BIND(cuCtxSynchronize);
+    BIND(cuMemAlloc_v2);
+    BIND(cuMemFree_v2);
     BIND(cuModuleLoadData);
     BIND(cuModuleGetFunction);
     BIND(cuFuncSetAttribute);

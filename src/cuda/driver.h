@@ -24,6 +24,9 @@ typedef struct Driver {
     Result (*cuDevicePrimaryCtxRetain)(void **context, int device);
     Result (*cuCtxPushCurrent_v2)(void *context);
     Result (*cuCtxPopCurrent_v2)(void **context);
+    Result (*cuCtxSynchronize)(void);
+    Result (*cuMemAlloc_v2)(void **memory, size_t bytes);
+    Result (*cuMemFree_v2)(void *memory);
     Result (*cuModuleLoadData)(void **module, const void *image);
     Result (*cuModuleGetFunction)(void **function, void *module, const char *name);
     Result (*cuFuncSetAttribute)(void *function, int attribute, int value);

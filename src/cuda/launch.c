@@ -12,7 +12,7 @@ enum { STEPS_WORTH_A_GRAPH = 8 };
 
 typedef struct GraphNode {
     void *handle;
-    void **pointers; /* As the graph now has them. */
+    uint64_t *words; /* Its Args, as the graph now has them. */
 } GraphNode;
 
 struct Launcher {
@@ -41,15 +41,12 @@ Launcher *launcher_create(Arena *arena) {
     return launcher;
 }
 
-/* Sets a step's Args. Returns whether any pointer changed. */
-static bool point_at(void **pointers, const Step *step, char *const *buffers) {
-    bool changed = false;
-    for (int i = 0; i < step->launch.operand_count; i++) {
-        const Operand *operand = &step->launch.operands[i];
-        void *pointer = buffers[operand->buffer] + operand->offset;
-        changed |= pointers[i] != pointer;
-        pointers[i] = pointer;
-    }
+/* Sets a step's Args. Returns whether they changed. */
+static bool point_at(uint64_t *words, const Step *step, char *const *buffers) {
+    uint64_t wanted[launch_words(&step->launch)];
+    launch_arguments(&step->launch, buffers, wanted);
+    const bool changed = memcmp(words, wanted, sizeof wanted) != 0;
+    memcpy(words, wanted, sizeof wanted);
     return changed;
 }
 
@@ -65,10 +62,9 @@ static KernelNode describe(const Step *step, void **args) {
 }
 
 static void launch_one(const Step *step, char *const *buffers, void *stream) {
-    void *pointers[step->launch.operand_count + 1];
-    memset((void *)pointers, 0, sizeof pointers);
-    point_at(pointers, step, buffers);
-    void *args = (void *)pointers;
+    uint64_t words[launch_words(&step->launch)];
+    launch_arguments(&step->launch, buffers, words);
+    void *args = words;
     const KernelNode kernel = describe(step, &args);
     cuda_check(cuda_driver()->cuLaunchKernel(kernel.function, kernel.grid[0], 1, 1, kernel.block[0],
                                              1, 1, kernel.shared_bytes, stream, &args, NULL),
@@ -85,9 +81,9 @@ static void build_graph(const Call *call) {
     cuda_check(driver->cuGraphCreate(&launcher->graph, 0), "create a graph");
     for (int i = 0; i < call->count; i++) {
         const Step *step = &call->steps[i];
-        nodes[i].pointers = NEW_ARRAY(&launcher->arena, void *, step->launch.operand_count + 1);
-        point_at(nodes[i].pointers, step, call->buffers);
-        void *args = (void *)nodes[i].pointers;
+        nodes[i].words = NEW_ARRAY(&launcher->arena, uint64_t, launch_words(&step->launch));
+        point_at(nodes[i].words, step, call->buffers);
+        void *args = nodes[i].words;
         const KernelNode kernel = describe(step, &args);
         cuda_check(driver->cuGraphAddKernelNode(&nodes[i].handle, launcher->graph,
                                                 i ? &nodes[i - 1].handle : NULL, i > 0, &kernel),
@@ -105,9 +101,9 @@ static void replay(void *context) {
         build_graph(call);
     for (int i = 0; i < call->count; i++) {
         const GraphNode *node = &launcher->nodes[i];
-        if (!point_at(node->pointers, &call->steps[i], call->buffers))
+        if (!point_at(node->words, &call->steps[i], call->buffers))
             continue;
-        void *args = (void *)node->pointers;
+        void *args = node->words;
         const KernelNode kernel = describe(&call->steps[i], &args);
         cuda_check(
             driver->cuGraphExecKernelNodeSetParams(launcher->instance, node->handle, &kernel),

@@ -14,8 +14,8 @@ typedef struct Step {
 
 /* One per executable, in its arena. A back end embeds this as the first member of its own state. */
 struct Backend {
-    /* Everything beside the source that decides the binary: compiler, version, flags, target. */
-    const char *toolchain;
+    const char *target; /* What its binaries run on: "x86-64-v3", "sm_90a". */
+    int device_index;
 
     /* The most recurrent weights that its loop kernel is good for, or 0 for no limit. */
     int64_t loop_weight_bytes;
@@ -29,6 +29,10 @@ struct Backend {
     /* Appends the kernel's launches. */
     void (*schedule)(Backend *backend, Schedule *schedule, const Kernel *kernel);
 
+    /* Finds the compiler, which is needed only when a binary is. Returns everything beside the
+     * source that decides the binary: compiler, version, flags, target. */
+    const char *(*open_toolchain)(Backend *backend, Arena *arena);
+
     /* Writes the binary to `path`. Runs on several threads at once, each with its own arena. */
     void (*compile)(const Backend *backend, Arena *arena, const char *source, const char *path);
 
@@ -37,6 +41,26 @@ struct Backend {
 
     /* Runs or enqueues steps. An operand is at buffers[buffer] + offset. Re-entrant. */
     void (*run)(Backend *backend, const Step *steps, int count, char *const *buffers, void *stream);
+
+    /* The device's memory, aligned as a temporary is, which `arena` owns. */
+    void *(*allocate)(Backend *backend, Arena *arena, int64_t bytes);
+
+    /* Waits for all work on the device. Null for a synchronous one. */
+    void (*finish)(Backend *backend);
 };
+
+/* A launch's Args has a word for each pointer, or one if there is none, then the sizes. */
+static inline int launch_words(const Launch *launch) {
+    return (launch->operand_count ? launch->operand_count : 1) + launch->source->slot_count;
+}
+
+static inline void launch_arguments(const Launch *launch, char *const *buffers, uint64_t *words) {
+    *words = 0;
+    for (int i = 0; i < launch->operand_count; i++)
+        words[i] = (uintptr_t)(buffers[launch->operands[i].buffer] + launch->operands[i].offset);
+    words += launch_words(launch) - launch->source->slot_count;
+    for (int i = 0; i < launch->source->slot_count; i++)
+        words[i] = (uint64_t)launch->sizes[i];
+}
 
 #endif

@@ -15,7 +15,7 @@
 #ifndef BALUN_EMIT_EMIT_H
 #define BALUN_EMIT_EMIT_H
 
-#include "base/text.h"
+#include "emit/source.h"
 #include "plan/plan.h"
 
 /* One pointer in a launch's Args. */
@@ -27,21 +27,20 @@ typedef struct Operand {
 
 typedef struct Launch {
     const char *variant; /* For people: "scan, a block per row". */
-    const char *source;
+    const Source *source;
     const Operand *operands;
     int operand_count;
-    int kernel;          /* Its position in the plan. */
+    const int64_t
+        *sizes; /* What follows the pointers in Args, one for each of the source's slots. */
+    int kernel; /* Its position in the plan. */
     int64_t geometry[4]; /* The back end's own. */
 } Launch;
-
-typedef struct Source {
-    const char *key, *text;
-} Source;
 
 typedef struct Schedule {
     Plan *plan;
     LIST(Launch) launches;
-    LIST(Source) sources; /* Each distinct one: launches with equal sources share the pointer. */
+    LIST(const Source *)
+    sources; /* Each distinct one: launches with equal sources share the pointer. */
 } Schedule;
 
 /* A hook's parameter: a row-major position within some axes. With no axes it is ignored. */
@@ -67,6 +66,7 @@ typedef struct Emitter {
     Text constants, hooks;
     LIST(Operand) operands;
     int64_t largest_index; /* Decides whether idx can have 32 bits. */
+    bool ignores_width;    /* Whether the prelude has no use for an access's `width`. */
 } Emitter;
 
 /* Starts one launch. */
@@ -74,6 +74,10 @@ Emitter *emitter_start(Schedule *schedule, const Kernel *kernel);
 
 /* #define NAME value */
 void emit_constant(Emitter *emitter, const char *name, int64_t value);
+
+/* The same for a number that follows the batch, the sequence or the image. Where sizes vary it may
+ * become an argument, so a template needs `args` in scope to use it, and never as a constant. */
+void emit_size(Emitter *emitter, const char *name, int64_t value);
 
 /* Defines `name` as a void pointer expression, in terms of `args`, to a temporary buffer. */
 void emit_scratch(Emitter *emitter, const char *name, int buffer);

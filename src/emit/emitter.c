@@ -1,6 +1,5 @@
 /* Collects one launch's constants, operands and hooks, and assembles its source. */
 #include "base/integers.h"
-#include "emit/embedded.h"
 #include "emit/hook.h"
 
 #include <inttypes.h>
@@ -21,6 +20,12 @@ Emitter *emitter_start(Schedule *schedule, const Kernel *kernel) {
 void emit_constant(Emitter *emitter, const char *name, int64_t value) {
     text_add(&emitter->constants,
              value < 0 ? "#define %s (%" PRId64 ")\n" : "#define %s %" PRId64 "\n", name, value);
+}
+
+void emit_size(Emitter *emitter, const char *name, int64_t value) {
+    text_add(&emitter->constants, "#define %s ", name);
+    source_add_number(&emitter->constants, value);
+    text_add(&emitter->constants, "\n");
 }
 
 int emitter_operand(Emitter *emitter, int buffer, int64_t offset, bool written) {
@@ -57,60 +62,29 @@ void emit_reducer(Emitter *emitter, const Node *reduce_or_scan) {
     emit_constant(emitter, "LONG_POSITIONS", length >= INT32_MAX);
 }
 
-static void include_file(Text *source, bool *included, const char *name, size_t length) {
-    static const char directive[] = "\n#include \"";
-    const EmbeddedFile *file = embedded_files;
-    while (file->name && (strlen(file->name) != length || memcmp(file->name, name, length) != 0))
-        file++;
-    REQUIRE(file->name);
-    if (included[file - embedded_files])
-        return;
-    included[file - embedded_files] = true;
-
-    const char *rest = file->text;
-    for (const char *found; (found = strstr(rest, directive));) {
-        const char *inner = found + strlen(directive), *quote = strchr(inner, '"');
-        text_add_bytes(source, rest, (size_t)(found + 1 - rest));
-        include_file(source, included, inner, (size_t)(quote - inner));
-        rest = quote + 1;
-    }
-    text_add_bytes(source, rest, strlen(rest));
-}
-
 /* The steps of an unrolled loop repeat a few headers thousands of times; they share one source. */
-static const char *assemble(Schedule *schedule, const char *constants, const char *prelude,
-                            const char *hooks, const char *body) {
+static const Source *shared_source(Schedule *schedule, const Source *source) {
+    for (int i = schedule->sources.count - 1; i >= 0; i--) {
+        const Source *known = schedule->sources.items[i];
+        if (source_same_pattern(known, source) && !source_misfits(known, source, NULL))
+            return known;
+    }
     Arena *arena = schedule->plan->arena;
-    const char *key = formatted(arena, "%s\n%s\n%s%s", prelude, body, constants, hooks);
-    for (int i = schedule->sources.count - 1; i >= 0; i--)
-        if (!strcmp(schedule->sources.items[i].key, key))
-            return schedule->sources.items[i].text;
-
-    int file_count = 0;
-    while (embedded_files[file_count].name)
-        file_count++;
-    bool *included = NEW_ARRAY(arena, bool, file_count);
-    Text source = {.arena = arena};
-    text_add(&source, "%s", constants);
-    include_file(&source, included, prelude, strlen(prelude));
-    text_add(&source, "\n%s", hooks);
-    include_file(&source, included, body, strlen(body));
-    PUSH(arena, schedule->sources, (Source){key, source.chars});
-    return source.chars;
+    Source *copy = NEW(arena, Source);
+    *copy = source_copy(arena, source);
+    PUSH(arena, schedule->sources, copy);
+    return copy;
 }
 
 Launch *emitter_finish(Emitter *emitter, const char *variant, const char *prelude,
                        const char *body) {
     Schedule *schedule = emitter->schedule;
     /* Templates step past the end by a tile or a grid, hence the margin. */
-    const char *index_type = emitter->largest_index < INT32_MAX / 2 ? "int" : "long long";
-    text_add(&emitter->constants,
-             "typedef %s idx;\ntypedef unsigned %s unsigned_idx;\n"
-             "typedef struct Args { void *pointer[%d]; } Args;\n\n",
-             index_type, index_type, (int)max_of(emitter->operands.count, 1));
+    const Source source = source_from(
+        arena_scratch(schedule->plan->arena), prelude, body, &emitter->constants, &emitter->hooks,
+        (int)max_of(emitter->operands.count, 1), emitter->largest_index < INT32_MAX / 2);
     const Launch launch = {.variant = variant,
-                           .source = assemble(schedule, emitter->constants.chars, prelude,
-                                              text_string(&emitter->hooks), body),
+                           .source = shared_source(schedule, &source),
                            .operands = emitter->operands.items,
                            .operand_count = emitter->operands.count};
     PUSH(schedule->plan->arena, schedule->launches, launch);

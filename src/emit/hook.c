@@ -5,6 +5,7 @@
 
 #include <inttypes.h>
 #include <math.h>
+#include <string.h>
 
 typedef struct Spelling {
     const char *scalar, *vector, *prefix;
@@ -33,12 +34,18 @@ typedef enum IndexForm {
     WIDE = 2,     /* In 64 bits, whatever idx is. */
 } IndexForm;
 
+static void print_number(Text *text, const char *before, int64_t value, const char *after) {
+    text_add(text, "%s", before);
+    source_add_number(text, value);
+    text_add(text, "%s", after);
+}
+
 static void print_index(Emitter *emitter, const Index *index, int64_t shift, IndexForm form);
 
 static void print_quotient(Emitter *emitter, const Variable *variable, IndexForm form) {
     text_add(&emitter->hooks, "QUOTIENT(");
     print_index(emitter, variable->dividend, 0, form & ANY_LANE);
-    text_add(&emitter->hooks, ", %" PRId64 ")", variable->divisor);
+    print_number(&emitter->hooks, ", ", variable->divisor, ")");
 }
 
 static void print_index(Emitter *emitter, const Index *index, int64_t shift, IndexForm form) {
@@ -51,23 +58,24 @@ static void print_index(Emitter *emitter, const Index *index, int64_t shift, Ind
         largest += magnitude(factor) * variable->range.high;
         text_add(text, "%s%s", factor < 0 ? (i ? " - " : "-") : (i ? " + " : ""),
                  form & WIDE ? "(i64)" : "");
-        if (variable->motion == IRREGULAR && variable->dividend)
+        if (variable->motion == IRREGULAR && variable->dividend) {
             print_quotient(emitter, variable, form);
-        else if (variable->motion == IRREGULAR)
-            text_add(text, "safe_index(pick%d[lane], %" PRId64 ")", variable->number,
-                     variable->range.high + 1);
-        else if (!variable->name)
+        } else if (variable->motion == IRREGULAR) {
+            text_add(text, "safe_index(pick%d[lane]", variable->number);
+            print_number(text, ", ", variable->range.high + 1, ")");
+        } else if (!variable->name) {
             text_add(text, "q%d", variable->number);
-        else
+        } else {
             text_add(text, variable->motion == STEPS && form & ANY_LANE ? "(%s + lane)" : "%s",
                      variable->name);
+        }
         if (magnitude(factor) != 1)
-            text_add(text, " * %" PRId64, magnitude(factor));
+            print_number(text, " * ", magnitude(factor), "");
     }
     if (!index->count)
-        text_add(text, "%" PRId64, offset);
+        source_add_number(text, offset);
     else if (offset)
-        text_add(text, " %c %" PRId64, offset < 0 ? '-' : '+', magnitude(offset));
+        print_number(text, offset < 0 ? " - " : " + ", magnitude(offset), "");
     if (!(form & WIDE))
         emitter->largest_index = max_of(emitter->largest_index, largest);
 }
@@ -111,13 +119,13 @@ static void print_bound(Emitter *emitter, const Trace *trace, const Bound *bound
     if (index_is_regular(bound->index)) {
         text_add(text, "    const lanes_t %s = %s & LANES_WITHIN(", name, within);
         print_index(emitter, bound->index, 0, FIRST_LANE);
-        text_add(text, ", %" PRId64 ", %" PRId64 ");\n", index_lane_step(bound->index),
-                 bound->extent);
+        print_number(text, ", ", index_lane_step(bound->index), "");
+        print_number(text, ", ", bound->extent, ");\n");
     } else {
         text_add(text, "    lanes_t %s = 0;\n    FOR_LANES(%s) %s |= (lanes_t)is_within(", name,
                  within, name);
         print_index(emitter, bound->index, 0, ANY_LANE);
-        text_add(text, ", %" PRId64 ") << lane;\n", bound->extent);
+        print_number(text, ", ", bound->extent, ") << lane;\n");
     }
 }
 
@@ -148,6 +156,26 @@ static const Access *find_partner(const Trace *trace, const Access *access) {
     return NULL;
 }
 
+static int width_of(const Emitter *emitter, const Trace *trace, const Access *access) {
+    return emitter->ignores_width ? 1 : access_width(trace, access);
+}
+
+/* A prelude picks instructions by the stride, so only one too long to matter can be an argument. */
+static bool lanes_lie_apart(const Trace *trace, const Access *access) {
+    enum { LONGEST_SHORT_STRIDE = 4 };
+    return trace->plan->graph->sizes_vary && index_is_regular(access->index) &&
+           magnitude(index_lane_step(access->index)) > LONGEST_SHORT_STRIDE;
+}
+
+static void print_apart(Emitter *emitter, const Trace *trace, const Access *access) {
+    Text *text = &emitter->hooks;
+    text_add(text, "    %s_APART(x%d, %s, ", access->stored ? "STORE" : "LOAD", access->number,
+             memory_type(access->node->dtype));
+    print_address(emitter, access, FIRST_LANE);
+    print_number(text, ", ", index_lane_step(access->index), ", ");
+    text_add(text, "%s);\n", live_lanes(trace, access->bound));
+}
+
 static void print_load(Emitter *emitter, const Trace *trace, const Access *access) {
     Text *text = &emitter->hooks;
     const char *live = live_lanes(trace, access->bound), *type = memory_type(access->node->dtype);
@@ -159,16 +187,18 @@ static void print_load(Emitter *emitter, const Trace *trace, const Access *acces
             return;
         text_add(text, "    LOAD_PAIRS(x%d, x%d, %s, ", access->number, partner->number, type);
         print_address(emitter, access, FIRST_LANE);
-        text_add(text, ", %d, %s, %s);\n", access_width(trace, access), read_only, live);
+        text_add(text, ", %d, %s, %s);\n", width_of(emitter, trace, access), read_only, live);
     } else if (!access->place) {
         text_add(text, "    FOR_LANES(%s) x%d[lane] = ", live, access->number);
         print_index(emitter, access->index, 0, ANY_LANE | WIDE);
         text_add(text, ";\n");
+    } else if (lanes_lie_apart(trace, access)) {
+        print_apart(emitter, trace, access);
     } else if (index_is_regular(access->index)) {
         text_add(text, "    LOAD(x%d, %s, ", access->number, type);
         print_address(emitter, access, FIRST_LANE);
         text_add(text, ", %" PRId64 ", %d, %d, %s, %s);\n", index_lane_step(access->index),
-                 access_width(trace, access), access_phase(trace, access), read_only, live);
+                 width_of(emitter, trace, access), access_phase(trace, access), read_only, live);
     } else {
         text_add(text, "    FOR_LANES(%s) x%d[lane] = read_%s(", live, access->number, type);
         print_address(emitter, access, ANY_LANE);
@@ -184,11 +214,13 @@ static void print_store(Emitter *emitter, const Trace *trace, const Access *acce
         text_add(text, "    FOR_LANES(%s) if (x%d[lane]) RAISE_ALARM(", live, access->number);
         print_address(emitter, access, ANY_LANE);
         text_add(text, ");\n");
+    } else if (lanes_lie_apart(trace, access)) {
+        print_apart(emitter, trace, access);
     } else if (index_is_regular(access->index)) {
         text_add(text, "    STORE(x%d, %s, ", access->number, type);
         print_address(emitter, access, FIRST_LANE);
         text_add(text, ", %" PRId64 ", %d, %s);\n", index_lane_step(access->index),
-                 access_width(trace, access), live);
+                 width_of(emitter, trace, access), live);
     } else {
         text_add(text, "    FOR_LANES(%s) write_%s(", live, type);
         print_address(emitter, access, ANY_LANE);
@@ -196,17 +228,28 @@ static void print_store(Emitter *emitter, const Trace *trace, const Access *acce
     }
 }
 
-static void print_constant(Text *text, DType dtype, Scalar value) {
+static uint32_t bits_of(float x) {
+    uint32_t bits;
+    memcpy(&bits, &x, sizeof bits);
+    return bits;
+}
+
+static void print_constant(Text *text, DType dtype, Scalar value, bool sizes_vary) {
     const char *suffix = dtype == F64 ? "" : "f";
     if (dtype == BOOL)
         text_add(text, "MASK(%d)", value.integer != 0);
+    else if (!dtype_is_float(dtype) && value.integer == INT64_MIN)
+        text_add(text, "(i64)%" PRIu64 "ULL", (uint64_t)value.integer);
     else if (!dtype_is_float(dtype))
-        text_add(text, value.integer == INT64_MIN ? "(i64)%" PRIu64 "ULL" : "%" PRId64 "LL",
-                 value.integer);
+        print_number(text, "(i64)", value.integer, "");
     else if (isnan(value.real))
         text_add(text, "NOT_A_NUMBER");
     else if (isinf(value.real))
         text_add(text, "%sINFINITE", value.real < 0 ? "-" : "");
+    else if (sizes_vary && dtype != F64) /* A mean's divisor, for one, follows the sizes. */
+        print_number(text, "float_from_bits(", bits_of((float)value.real), ")");
+    else if (sizes_vary && value.real != 0)
+        print_number(text, "double_from_bits(", value.integer, ")");
     else
         text_add(text, "%a%s", value.real, suffix);
 }
@@ -283,7 +326,7 @@ static void print_some_values(Text *text, const Trace *trace, const char *indent
         case VALUE_OP: print_op(text, trace->indexer.arena, value); break;
         case VALUE_CONSTANT:
             text_add(text, "SPLAT(%s, ", type);
-            print_constant(text, value->dtype, value->constant);
+            print_constant(text, value->dtype, value->constant, trace->constants_vary);
             text_add(text, ")");
             break;
         }
@@ -303,11 +346,12 @@ static void print_pick(Text *text, const Trace *trace, const Pick *pick) {
     text_add(text, "    PACK(vl, pick%d);\n    EACH_LANE() {\n", number);
     print_some_values(text, trace, "        ", needed);
     text_add(text, "        LANE(pick%d) = t%d;\n    }\n", number, pick->value->number);
-    if (variable->motion == STILL) /* Any live lane has it. */
-        text_add(text,
-                 "    idx q%d = 0;\n    FOR_LANES(%s) q%d = safe_index(pick%d[lane], %" PRId64
-                 ");\n",
-                 number, live_lanes(trace, pick->bound), number, number, pick->extent);
+    if (variable->motion != STILL)
+        return;
+    /* Any live lane has it. */
+    text_add(text, "    idx q%d = 0;\n    FOR_LANES(%s) q%d = safe_index(pick%d[lane]", number,
+             live_lanes(trace, pick->bound), number, number);
+    print_number(text, ", ", pick->extent, ");\n");
 }
 
 static void print_indices(Emitter *emitter, const Trace *trace, int stage) {

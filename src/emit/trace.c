@@ -281,6 +281,7 @@ static Trace *start_trace(Arena *arena, const Plan *plan, const Shape *shape, co
     trace->indexer = (Indexer){.arena = arena, .lanes = frame->lanes, .aligned = !frame->unaligned};
     trace->lane_extent = axes_extent(frame->coordinate[frame->along].axes, shape);
     trace->loads_zeros = frame->loads_zeros;
+    trace->constants_vary = plan->graph && plan->graph->sizes_vary; /* A cell has no graph. */
     *point = origin(trace, shape);
     for (int i = 0; i <= MAX_RANK && frame->coordinate[i].name; i++) {
         const Coordinate *coordinate = &frame->coordinate[i];

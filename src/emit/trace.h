@@ -78,6 +78,7 @@ typedef struct Trace {
     Indexer indexer;
     int64_t lane_extent;
     bool loads_zeros;
+    bool constants_vary; /* Whether they may become arguments. */
     LIST(const Bound *) bounds;
     LIST(const Access *) accesses;
     LIST(Value *) values;

@@ -55,6 +55,15 @@ static Node **find_slot(const Graph *graph, const Node *node) {
     return &graph->table[at];
 }
 
+static void inherit_frozen(Node *node) {
+    node->frozen = node->varies = false;
+    for (int i = 0; i < node->arg_count; i++) {
+        node->frozen |= node->args[i]->frozen;
+        node->varies |= node->args[i]->varies;
+    }
+    node->frozen &= !node->varies;
+}
+
 Node *ir_intern(Graph *graph, const Node *prototype) {
     if (2 * (graph->nodes.count - graph->first_shared) >= graph->table_size) {
         graph->table_size = graph->table_size ? 4 * graph->table_size : 256;
@@ -72,6 +81,8 @@ Node *ir_intern(Graph *graph, const Node *prototype) {
         node->view = arena_copy(graph->arena, prototype->view, view_bytes(node));
     if (node->cell)
         node->cell = arena_copy(graph->arena, prototype->cell, sizeof(Cell));
+    if (node->kind != NODE_INPUT)
+        inherit_frozen(node);
     PUSH(graph->arena, graph->nodes, node);
     return *slot = node;
 }
@@ -91,9 +102,12 @@ static Node *computed(Graph *graph, Node prototype, Node *const *args, int count
 }
 
 Node *ir_input(Graph *graph, DType dtype, Shape shape, Layout layout) {
-    Node *node = ir_intern(
-        graph,
-        &(Node){.kind = NODE_INPUT, .dtype = dtype, .shape = shape, .index = graph->inputs.count});
+    Node *node = ir_intern(graph, &(Node){.kind = NODE_INPUT,
+                                          .dtype = dtype,
+                                          .shape = shape,
+                                          .index = graph->inputs.count,
+                                          .frozen = layout.frozen,
+                                          .varies = !layout.frozen});
     PUSH(graph->arena, graph->inputs, (Input){node, layout});
     return node;
 }

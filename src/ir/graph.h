@@ -69,7 +69,9 @@ struct Node {
     Op op;
     Reducer reducer;
     bool padded;
-    bool tf32; /* A contract rounds both operands as OP_ROUND_TF32 does. */
+    bool frozen; /* Whether it depends on frozen inputs, and on no others. */
+    bool varies; /* Whether it depends on an input that is not frozen. */
+    bool tf32;   /* A contract rounds both operands as OP_ROUND_TF32 does. */
     Scalar value;
     const Affine *view;
     const Cell *cell;
@@ -79,6 +81,7 @@ struct Node {
 typedef struct Layout {
     Affine strides; /* In elements; the offset is 0. */
     int alignment;  /* Bytes, a power of two, that every call's pointer is a multiple of. */
+    bool frozen;    /* Of an input: whether its contents are the same in every call. */
 } Layout;
 
 typedef struct Input {
@@ -112,6 +115,7 @@ typedef struct Graph {
     LIST(Update) updates;
     LIST(Check) checks;
     LIST(const char *) notes; /* Rewrites made, and rewrites and fusions declined with reasons. */
+    bool sizes_vary;          /* Whether the program will be compiled for other sizes too. */
     Node **table;
     int table_size;
     int first_shared; /* The table leaves out nodes with lower ids. */

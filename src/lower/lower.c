@@ -100,8 +100,9 @@ static Node *lower_input(const Lowering *lowering, const Term *term) {
     const DType dtype = dtype_named(term->word);
     const Shape shape = shape_from(&lowering->values[term->parts[0]]);
     const int index = lowering->graph->inputs.count;
-    return ir_input(lowering->graph, dtype, shape,
-                    layout_from(lowering->options->inputs, index, dtype, &shape));
+    Layout layout = layout_from(lowering->options->inputs, index, dtype, &shape);
+    layout.frozen = lowering->options->frozen && lowering->options->frozen[index];
+    return ir_input(lowering->graph, dtype, shape, layout);
 }
 
 static Value lower_call(const Lowering *lowering, const Term *term) {
@@ -161,6 +162,8 @@ static void lower_effects(Lowering *lowering) {
         const Effect *update = &program->updates.items[i];
         const Value contents = tensor_value(effect_tensor(lowering, update));
         const Node *input = lowering->values[update->input].tensor;
+        DEMAND(!input->frozen, "the input '%s' is frozen, and cannot be updated",
+               program->terms.items[update->input].name);
         if (!elements_are_distinct(&input->shape,
                                    &graph->inputs.items[input->index].layout.strides))
             fail(BALUN_UNSUPPORTED, "the strides of the updated input '%s' make its axes overlap",
@@ -202,6 +205,7 @@ static const char *failure_site(const Lowering *lowering) {
 
 void lower_program(const Program *program, const balun_options *options, Graph *graph) {
     check_bindings(program, options);
+    graph->sizes_vary = options->sizes_vary;
     Lowering lowering = {program, options, graph,
                          NEW_ARRAY(graph->arena, Value, program->terms.count)};
     const balun_status status = attempt(lower_all, &lowering);

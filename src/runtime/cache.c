@@ -148,11 +148,12 @@ static void run_jobs(Queue *queue) {
         fail((balun_status)queue->status, "%s", queue->message);
 }
 
-void cache_provide(Arena *arena, const Backend *backend, Binary *binaries, int count) {
+void cache_provide(Arena *arena, Backend *backend, Binary *binaries, int count) {
+    const char *toolchain = backend->open_toolchain(backend, arena);
     const char *directory = private_directory(arena);
     Queue *queue = NEW(arena, Queue);
     for (Binary *binary = binaries; binary < binaries + count; binary++) {
-        const char *key = formatted(arena, "\n%s\n%s", backend->toolchain, binary->source);
+        const char *key = formatted(arena, "\n%s\n%s", toolchain, binary->source);
         binary->path =
             formatted(arena, "%s/%016" PRIx64, directory, hash_bytes(HASH_SEED, key, strlen(key)));
         binary->compiled = !holds(arena_scratch(arena), binary->path, key);

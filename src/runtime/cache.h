@@ -11,6 +11,6 @@ typedef struct Binary {
 } Binary;
 
 /* Finds each binary in the cache, compiling the missing ones in parallel. */
-void cache_provide(Arena *arena, const Backend *backend, Binary *binaries, int count);
+void cache_provide(Arena *arena, Backend *backend, Binary *binaries, int count);
 
 #endif

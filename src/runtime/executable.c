@@ -1,6 +1,6 @@
 #include "runtime/executable.h"
 
-#include "runtime/cache.h"
+#include "runtime/frozen.h"
 #include "runtime/summary.h"
 #include "runtime/workspace.h"
 
@@ -13,62 +13,118 @@ static const char *copy_string(Arena *arena, const char *string) {
     return arena_copy(arena, string, strlen(string) + 1);
 }
 
-/* Compiles and loads each distinct source once, and copies the launches into `arena`. */
-static void load_steps(Arena *arena, Executable *executable, const Schedule *schedule) {
-    Arena *passing = schedule->plan->arena;
-    Backend *backend = executable->backend;
-    const int count = schedule->sources.count;
-    Binary *binaries = NEW_ARRAY(passing, Binary, count);
-    for (int i = 0; i < count; i++)
-        binaries[i].source = schedule->sources.items[i].text;
-    if (count)
-        cache_provide(passing, backend, binaries, count);
-
-    Step *steps = NEW_ARRAY(arena, Step, schedule->launches.count);
-    const Step **first_use = NEW_ARRAY(passing, const Step *, count);
-    for (int i = 0; i < schedule->launches.count; i++) {
-        Launch *launch = &steps[i].launch;
-        *launch = schedule->launches.items[i];
-        int which = 0;
-        while (binaries[which].source != launch->source)
-            which++;
-        launch->variant = copy_string(arena, launch->variant);
-        launch->operands =
-            arena_copy(arena, launch->operands, (size_t)launch->operand_count * sizeof(Operand));
-        if (first_use[which]) {
-            launch->source = first_use[which]->launch.source;
-            steps[i].function = first_use[which]->function;
-            continue;
-        }
-        first_use[which] = &steps[i];
-        launch->source = copy_string(arena, launch->source);
-        steps[i].function = backend->load(backend, arena, launch, binaries[which].path);
-        ++*(binaries[which].compiled ? &executable->binaries_compiled
-                                     : &executable->binaries_cached);
-    }
-    executable->steps = steps;
-    executable->step_count = schedule->launches.count;
-}
-
-Executable *executable_create(Arena *arena, Graph *graph, Backend *backend) {
+Schedule *schedule_graph(Graph *graph, Backend *backend) {
     Plan *plan = plan_graph(graph, backend->judge);
-    KernelSummary *summaries = summarise_kernels(arena, plan);
-    Schedule schedule = {.plan = plan};
+    Schedule *schedule = NEW(plan->arena, Schedule);
+    schedule->plan = plan;
     for (int kernel = 0; kernel < plan->kernels.count; kernel++) {
-        const int first = schedule.launches.count;
-        backend->schedule(backend, &schedule, plan->kernels.items[kernel]);
-        summaries[kernel].first_step = first;
-        summaries[kernel].step_count = schedule.launches.count - first;
-        for (int i = first; i < schedule.launches.count; i++)
-            schedule.launches.items[i].kernel = kernel;
+        const int first = schedule->launches.count;
+        backend->schedule(backend, schedule, plan->kernels.items[kernel]);
+        for (int i = first; i < schedule->launches.count; i++)
+            schedule->launches.items[i].kernel = kernel;
     }
     if (plan->buffers.count > MOST_BUFFERS)
         fail(BALUN_UNSUPPORTED, "the graph needs %d tensors in memory, and the limit is %d",
              plan->buffers.count, MOST_BUFFERS);
+    return schedule;
+}
 
+typedef struct Loading {
+    Arena *arena;
+    Executable *executable;
+    Session *session;
+    Schedule *schedule;
+    const void *const *frozen;
+} Loading;
+
+/* Finds a routine for each distinct source, and copies the launches into the arena. */
+static Step *load_steps(const Loading *loading) {
+    const Schedule *schedule = loading->schedule;
+    Arena *arena = loading->arena, *passing = schedule->plan->arena;
+    Executable *executable = loading->executable;
+    Backend *backend = executable->backend;
+    const int count = schedule->sources.count;
+    Routine **routines = session_match(loading->session, schedule);
+    executable->binaries_compiled = routines_build(passing, backend, routines, count);
+    executable->binaries_cached = count - executable->binaries_compiled;
+
+    Step *steps = NEW_ARRAY(arena, Step, schedule->launches.count);
+    const int64_t **sizes = NEW_ARRAY(passing, const int64_t *, count);
+    for (int i = 0; i < schedule->launches.count; i++) {
+        Launch *launch = &steps[i].launch;
+        *launch = schedule->launches.items[i];
+        int which = 0;
+        while (schedule->sources.items[which] != launch->source)
+            which++;
+        Routine *routine = routines[which];
+        if (!sizes[which]) {
+            int64_t *values = NEW_ARRAY(arena, int64_t, routine->source.slot_count);
+            REQUIRE(!source_misfits(&routine->source, launch->source, values));
+            sizes[which] = values;
+            shared_use(&routine->shared, arena);
+        }
+        launch->source = &routine->source;
+        launch->sizes = sizes[which];
+        launch->variant = copy_string(arena, launch->variant);
+        launch->operands =
+            arena_copy(arena, launch->operands, (size_t)launch->operand_count * sizeof(Operand));
+        if (!routine->function)
+            routine->function =
+                backend->load(backend, &routine->shared.arena, launch, routine->path);
+        steps[i].function = routine->function;
+    }
+    return steps;
+}
+
+/* Leaves in the executable and in the schedule only the launches that each call has to run. */
+static void load(void *context) {
+    const Loading *loading = context;
+    Executable *executable = loading->executable;
+    Schedule *schedule = loading->schedule;
+    Step *steps = load_steps(loading);
+    const Prepared prepared = prepare_frozen(loading->session, loading->arena, executable->backend,
+                                             schedule, steps, loading->frozen);
+    int count = 0;
+    for (int i = 0; i < schedule->launches.count; i++) {
+        if (prepared.done[i])
+            continue;
+        schedule->launches.items[count] = schedule->launches.items[i];
+        steps[count++] = steps[i];
+    }
+    for (int buffer = 0; buffer < schedule->plan->buffers.count; buffer++)
+        if (prepared.kept[buffer])
+            schedule->plan->buffers.items[buffer].bytes = 0;
+    executable->steps = steps;
+    executable->step_count = schedule->launches.count = count;
+    executable->kept = prepared.kept;
+}
+
+/* Those of the kernels that have a step left. */
+static void add_summaries(Arena *arena, Executable *executable, Plan *plan) {
+    const KernelSummary *all = summarise_kernels(arena, plan);
+    KernelSummary *summaries = NEW_ARRAY(arena, KernelSummary, plan->kernels.count);
+    int count = 0;
+    for (int i = 0; i < executable->step_count; i++) {
+        const int kernel = executable->steps[i].launch.kernel;
+        if (!i || kernel != executable->steps[i - 1].launch.kernel) {
+            summaries[count] = all[kernel];
+            summaries[count++].first_step = i;
+        }
+        summaries[count - 1].step_count++;
+    }
+    executable->kernels = summaries;
+    executable->kernel_count = count;
+}
+
+static void release_session(void *session) {
+    session_release(session);
+}
+
+Executable *executable_create(Arena *arena, Graph *graph, Backend *backend, Session *session,
+                              const void *const *frozen) {
+    Schedule *schedule = schedule_graph(graph, backend);
+    Plan *plan = schedule->plan;
     Executable *executable = NEW(arena, Executable);
-    int64_t *offsets = NEW_ARRAY(arena, int64_t, plan->buffers.count);
-    const int first_temporary = graph->inputs.count + graph->outputs.count + graph->checks.count;
     *executable = (Executable){
         .backend = backend,
         .input_count = graph->inputs.count,
@@ -76,14 +132,20 @@ Executable *executable_create(Arena *arena, Graph *graph, Backend *backend) {
         .check_count = graph->checks.count,
         .check_messages = NEW_ARRAY(arena, const char *, graph->checks.count),
         .buffer_count = plan->buffers.count,
-        .workspace_bytes = lay_out_workspace(&schedule, first_temporary, offsets),
-        .workspace_offset = offsets,
-        .kernels = summaries,
-        .kernel_count = plan->kernels.count,
     };
     for (int i = 0; i < graph->checks.count; i++)
         executable->check_messages[i] = copy_string(arena, graph->checks.items[i].message);
-    load_steps(arena, executable, &schedule);
+    if (!session) {
+        session = session_create();
+        arena_defer(arena, release_session, session);
+    }
+    session_enter(session, arena, backend, load,
+                  &(Loading){arena, executable, session, schedule, frozen});
+
+    int64_t *offsets = NEW_ARRAY(arena, int64_t, plan->buffers.count);
+    executable->workspace_bytes = lay_out_workspace(schedule, plan_first_temporary(plan), offsets);
+    executable->workspace_offset = offsets;
+    add_summaries(arena, executable, plan);
     return executable;
 }
 
@@ -99,7 +161,9 @@ void executable_run(const Executable *executable, int first, int count, void *co
     for (int i = 0; i < executable->check_count; i++)
         buffers[buffer++] = &alarms[i];
     for (; buffer < executable->buffer_count; buffer++)
-        buffers[buffer] = (char *)workspace + executable->workspace_offset[buffer];
+        buffers[buffer] = executable->kept[buffer]
+                              ? executable->kept[buffer]
+                              : (char *)workspace + executable->workspace_offset[buffer];
 
     Backend *backend = executable->backend;
     if (!executable->check_count || !backend->synchronous) {

@@ -2,7 +2,7 @@
 #ifndef BALUN_RUNTIME_EXECUTABLE_H
 #define BALUN_RUNTIME_EXECUTABLE_H
 
-#include "emit/backend.h"
+#include "runtime/session.h"
 
 /* What one kernel of the plan does, for reports. */
 typedef struct KernelSummary {
@@ -20,6 +20,7 @@ typedef struct Executable {
     const char **check_messages;
     int64_t workspace_bytes;
     const int64_t *workspace_offset; /* By buffer number. */
+    char *const *kept;               /* Likewise: what was prepared from frozen inputs, or null. */
     const Step *steps;
     int step_count;
     const KernelSummary *kernels;
@@ -27,9 +28,13 @@ typedef struct Executable {
     int binaries_compiled, binaries_cached;
 } Executable;
 
-/* Plans, emits, compiles and loads a graph that has been rewritten. The result and the back end
- * live in `arena`, and outlast the graph's own. */
-Executable *executable_create(Arena *arena, Graph *graph, Backend *backend);
+/* Plans and emits a graph that has been rewritten. */
+Schedule *schedule_graph(Graph *graph, Backend *backend);
+
+/* The same, then compiles and loads it. The result and the back end live in `arena`, and outlast
+ * the graph's own. `frozen` has the address of each frozen input. It and `session` may be null. */
+Executable *executable_create(Arena *arena, Graph *graph, Backend *backend, Session *session,
+                              const void *const *frozen);
 
 /* Runs `count` steps from `first`. The workspace is aligned to TEMPORARY_ALIGNMENT. */
 void executable_run(const Executable *executable, int first, int count, void *const *inputs,

@@ -108,7 +108,7 @@ Schedule schedule_program(Arena *arena, const CudaProgram *program, bool hopper)
 
 const Launch *first_launch_of(const Schedule *schedule, int source) {
     const Launch *launch = schedule->launches.items;
-    while (launch->source != schedule->sources.items[source].text)
+    while (launch->source != schedule->sources.items[source])
         launch++;
     return launch;
 }

@@ -5,7 +5,7 @@
 
 Executable *compile_for_device(Case *c, const Device *device) {
     graph_verify(c->graph);
-    return executable_create(c->arena, c->graph, device->backend(c->arena));
+    return executable_create(c->arena, c->graph, device->backend(c->arena), NULL, NULL);
 }
 
 /* The device's copy of an aligned block of host memory. */

@@ -78,7 +78,7 @@ void check_handwritten(void *context) {
     Arena *arena = case_start("%s", kernel->name)->arena;
     Backend *backend = device->backend(arena);
     Step step = {handwritten_launch(arena, kernel)};
-    Binary binary = {step.launch.source};
+    Binary binary = {source_text(arena, step.launch.source)};
     cache_provide(arena, backend, &binary, 1);
     step.function = backend->load(backend, arena, &step.launch, binary.path);
 

@@ -46,7 +46,9 @@ static void test_unknown_target_is_refused(void) {
 }
 
 static void test_cache_key_names_the_instruction_set(void) {
-    const char *toolchain = cpu_backend(case_start("toolchain")->arena)->toolchain;
+    Arena *arena = case_start("toolchain")->arena;
+    Backend *backend = cpu_backend(arena);
+    const char *toolchain = backend->open_toolchain(backend, arena);
     EXPECT(strstr(toolchain, "-march=x86-64") || strstr(toolchain, "-march=armv8"));
 }
 

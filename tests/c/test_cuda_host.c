@@ -121,7 +121,8 @@ static void test_a_callers_capture_outlives_the_executable(void) {
     const Statistics before = statistics();
     Case *c = chain_of_scans(MANY_STEPS);
     static Arena passing;
-    const Executable *executable = executable_create(&passing, c->graph, gpu->backend(&passing));
+    const Executable *executable =
+        executable_create(&passing, c->graph, gpu->backend(&passing), NULL, NULL);
     const Call call = new_call(c, gpu, executable);
 
     void *stream, *graph, *instance;
@@ -162,7 +163,8 @@ static void test_a_second_device(void) {
     check_on_device(c, gpu, NULL);
     const Statistics before = statistics();
     const void *first_context = current_context();
-    const Executable *executable = executable_create(c->arena, c->graph, cuda_backend(c->arena, 1));
+    const Executable *executable =
+        executable_create(c->arena, c->graph, cuda_backend(c->arena, 1), NULL, NULL);
     EXPECT(current_context() == first_context);
 
     select_device(1);
@@ -224,7 +226,9 @@ static const Refusal refusals[] = {
 };
 
 static void open_backend(void *refusal) {
-    cuda_backend(case_start("refusal")->arena, ((const Refusal *)refusal)->device);
+    Arena *arena = case_start("refusal")->arena;
+    Backend *backend = cuda_backend(arena, ((const Refusal *)refusal)->device);
+    backend->open_toolchain(backend, arena);
 }
 
 /* Twice, since the first failure must not leave a half-loaded driver behind. */

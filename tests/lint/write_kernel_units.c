@@ -13,17 +13,9 @@
 #include <stdio.h>
 #include <string.h>
 
-/* A key is the prelude's name and the template's, a line each, then the constants and the hooks. */
-static void write_unit(Arena *arena, const char *path, const char *key) {
-    static const char end_of_constants[] = "} Args;\n";
-    const char *body = strchr(key, '\n') + 1, *constants = strchr(body, '\n') + 1;
-    const char *hooks = strstr(constants, end_of_constants);
-    REQUIRE(hooks);
-    hooks += strlen(end_of_constants);
-    const char *unit = formatted(
-        arena, "/* NOLINTBEGIN */\n%.*s#include \"%.*s\"\n%s#include \"%.*s\"\n/* NOLINTEND */\n",
-        (int)(hooks - constants), constants, (int)(body - 1 - key), key, hooks,
-        (int)(constants - 1 - body), body);
+static void write_unit(Arena *arena, const char *path, const Source *source) {
+    const char *unit =
+        formatted(arena, "/* NOLINTBEGIN */\n%s/* NOLINTEND */\n", source_header(arena, source));
     FILE *file = fopen(path, "w");
     const bool written = file && fputs(unit, file) >= 0;
     if (!file || fclose(file) || !written)
@@ -37,7 +29,7 @@ static void write_schedule(const Schedule *schedule, const char *folder, const c
         write_unit(arena,
                    formatted(arena, "%s/%016" PRIx64 "%s", folder,
                              hash_bytes(HASH_SEED, variant, strlen(variant)), suffix),
-                   schedule->sources.items[i].key);
+                   schedule->sources.items[i]);
     }
 }
 
@@ -80,15 +72,13 @@ static void write_cpu_units(const char *folder) {
     Case *c = case_start("every CPU template");
     add_cpu_work(c);
     Backend *cpu = cpu_backend(c->arena);
-    Schedule schedule = {.plan = plan_graph(c->graph, cpu->judge)};
-    for (int i = 0; i < schedule.plan->kernels.count; i++)
-        cpu->schedule(cpu, &schedule, schedule.plan->kernels.items[i]);
+    const Schedule schedule = *schedule_graph(c->graph, cpu);
     write_schedule(&schedule, folder, ".c");
 
     for (const EmbeddedFile *file = embedded_files; file->name; file++) {
         bool covered = fnmatch("cpu/kernels/*.c", file->name, 0) != 0;
         for (int i = 0; i < schedule.sources.count; i++)
-            covered |= strstr(schedule.sources.items[i].key, file->name) != NULL;
+            covered |= strstr(schedule.sources.items[i]->pattern, file->name) != NULL;
         if (!covered)
             fail(BALUN_INTERNAL, "add_cpu_work has nothing that runs as %s", file->name);
     }

@@ -163,6 +163,14 @@ INLINE vu bf16_bits(vf x) {
     LOAD(even, dtype, p, 2, width, 0, read_only, live);                                            \
     LOAD(odd, dtype, (p) + 1, 2, width, 1, read_only, live)
 
+#define LOAD_APART(pack, dtype, p, stride, live)                                                   \
+    FOR_LANES (live)                                                                               \
+    (pack)[lane] = read_##dtype((p) + (idx)lane * (stride))
+
+#define STORE_APART(pack, dtype, p, stride, live)                                                  \
+    FOR_LANES (live)                                                                               \
+    write_##dtype((p) + (idx)lane * (stride), (pack)[lane])
+
 #define STORE(pack, dtype, p, stride, width, live)                                                 \
     do {                                                                                           \
         const VECTOR_OF(dtype, LANES) raw = TO_##dtype(pack);                                      \

@@ -158,6 +158,12 @@ INLINE void store_lanes(const V (&pack)[COUNT], T *p, lanes_t live) {
     load_pairs<read_##dtype, width, read_only>(even, odd, p, live)
 #define STORE(pack, dtype, p, stride, width, live)                                                 \
     store_lanes<write_##dtype, stride, width>(pack, p, live)
+#define LOAD_APART(pack, dtype, p, stride, live)                                                   \
+    FOR_LANES (live)                                                                               \
+    (pack)[lane] = read_##dtype((p) + (i64)lane * (stride))
+#define STORE_APART(pack, dtype, p, stride, live)                                                  \
+    FOR_LANES (live)                                                                               \
+    write_##dtype((p) + (i64)lane * (stride), (pack)[lane])
 
 INLINE vb b_not(vb a) {
     return !a;

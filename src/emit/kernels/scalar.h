@@ -21,6 +21,14 @@ INLINE float float_from_bits(u32 bits) {
     return pun.value;
 }
 
+INLINE double double_from_bits(i64 bits) {
+    const union {
+        i64 bits;
+        double value;
+    } pun = {bits};
+    return pun.value;
+}
+
 INLINE u32 bits_of_float(float value) {
     const union {
         float value;

@@ -1,0 +1,63 @@
+/* What the compiles of one program, for many sizes, share: loaded kernels and prepared weights. */
+#ifndef BALUN_RUNTIME_SESSION_H
+#define BALUN_RUNTIME_SESSION_H
+
+#include "emit/backend.h"
+
+#include <pthread.h>
+#include <stdatomic.h>
+
+/* The start of something that a session holds. It lives in its own arena. */
+typedef struct Shared {
+    struct Shared *next;
+    Arena arena;
+    atomic_int users; /* Executables. */
+} Shared;
+
+/* A kernel that serves every launch that its source does. */
+typedef struct Routine {
+    Shared shared;
+    Source source;
+    const char *path; /* Of its binary, or null until one is needed. */
+    void *function;   /* Null until it is loaded. */
+    int64_t last_compile;
+} Routine;
+
+struct balun_session {
+    atomic_int references;
+    pthread_mutex_t lock; /* Of all that follows. */
+    Shared *routines;     /* The oldest, and so least general, first. */
+    Shared *preparations;
+    int64_t compiles;
+    char target[32]; /* The back end's, from the first compile on. */
+    int device_index;
+};
+
+typedef struct balun_session Session;
+
+Session *session_create(void);
+void session_release(Session *session);
+
+/* Runs body(context) with the session locked, having checked that the back end is the session's.
+ * The session then lasts at least as long as `arena`. All that follows needs the lock. */
+void session_enter(Session *session, Arena *arena, const Backend *backend, void (*body)(void *),
+                   void *context);
+
+/* A zeroed struct of `bytes` that starts with a Shared, at the end of a list. */
+void *shared_add(Shared **list, size_t bytes);
+
+/* Keeps it until `user` is released. */
+void shared_use(Shared *shared, Arena *user);
+
+/* A routine for a source, with no binary yet. */
+Routine *session_add_routine(Session *session, const Source *source);
+
+/* For each of the schedule's sources, a routine that serves it. Where none does and sizes vary, the
+ * nearest from an earlier compile is widened. Nothing is compiled. */
+Routine **session_match(Session *session, const Schedule *schedule);
+
+/* Gives a binary to each that has none, from the cache or the compiler. Returns how many it had to
+ * compile. */
+int routines_build(Arena *passing, Backend *backend, Routine *const *routines, int count);
+
+#endif
