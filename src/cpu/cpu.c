@@ -23,6 +23,7 @@ static void schedule_kernel(Backend *backend, Schedule *schedule, const Kernel *
     case FAMILY_PASSES: cpu_schedule_passes(&scheduler); break;
     case FAMILY_SCAN: cpu_schedule_scan(&scheduler); break;
     case FAMILY_CONTRACT: cpu_schedule_contract(&scheduler); break;
+    case FAMILY_ATTENTION: cpu_schedule_attention(&scheduler); break;
     case FAMILY_LOOP: cpu_schedule_loop(&scheduler); break;
     }
 }

@@ -29,6 +29,7 @@ void cpu_schedule_passes(Scheduler *s);
 void cpu_schedule_scan(Scheduler *s);
 void cpu_schedule_contract(Scheduler *s);
 void cpu_schedule_loop(Scheduler *s);
+void cpu_schedule_attention(Scheduler *s);
 
 /* A Judge's objection, whose context is a Target. */
 const char *cpu_objection(const void *target, Plan *plan, const Kernel *kernel);

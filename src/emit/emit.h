@@ -107,6 +107,12 @@ void emit_condition_hook(Emitter *emitter, int lanes);
  * Lanes run along `column`, but along `k` in load_weight if `weights_along_k`. */
 void emit_loop_hooks(Emitter *emitter, int lanes, int weight_lanes, bool weights_along_k);
 
+/* An attention's constant SOFTMAX and two of its hooks, whose lanes run along `key` and `feature`:
+ *
+ *     score(args, batch, query, key, live, dots, result)
+ *     store(args, batch, query, feature, live, mixed, log_sum) */
+void emit_attention_hooks(Emitter *emitter, int lanes);
+
 /* Which values a sweep leaves for later ones: up to `most` (1 or 2) for each element, and only
  * those that would cost `least_cost` to make again, where a plain load costs 1. */
 typedef struct Holding {

@@ -24,10 +24,11 @@ typedef enum NodeKind {
     NODE_GATHER,  /* args[0] at the places on its last `axes` axes that the other arguments give. */
     NODE_REDUCE,  /* `reducer` over the last `axes` axes of args[0]. */
     NODE_SCAN,    /* Inclusive `reducer` along `axis`. */
-    NODE_CONTRACT, /* The sum of args[0] * args[1], of one shape, over their last `axes` axes. */
-    NODE_LOOP,     /* A recurrence: see Cell. */
-    NODE_RESULT,   /* Result `index` of a loop or a two-result reduce, their only kind of user. */
-    NODE_PARAM,    /* Scalar `index` of a Cell. */
+    NODE_CONTRACT,  /* The sum of args[0] * args[1], of one shape, over their last `axes` axes. */
+    NODE_LOOP,      /* A recurrence: see Cell. */
+    NODE_ATTENTION, /* See attention.h. */
+    NODE_RESULT,    /* Result `index` of a node that has several, its only kind of user. */
+    NODE_PARAM,     /* Scalar `index` of a Cell or a `formula`. */
 } NodeKind;
 
 typedef struct Node Node;
@@ -75,6 +76,7 @@ struct Node {
     Scalar value;
     const Affine *view;
     const Cell *cell;
+    const Node *formula;
 };
 
 /* How a caller's tensor lies in memory. */
@@ -116,6 +118,7 @@ typedef struct Graph {
     LIST(Check) checks;
     LIST(const char *) notes; /* Rewrites made, and rewrites and fusions declined with reasons. */
     bool sizes_vary;          /* Whether the program will be compiled for other sizes too. */
+    int64_t widest_attention; /* The most features in a head of a NODE_ATTENTION, or 0 for any. */
     Node **table;
     int table_size;
     int first_shared; /* The table leaves out nodes with lower ids. */
@@ -183,7 +186,8 @@ static inline bool is_direct_operand(const Node *node, int argument) {
 static inline int node_results(const Node *node) {
     if (node->kind == NODE_LOOP)
         return node->cell->states;
-    return node->kind == NODE_REDUCE ? reducer_results(node->reducer) : 1;
+    const bool reduces = node->kind == NODE_REDUCE || node->kind == NODE_ATTENTION;
+    return reduces ? reducer_results(node->reducer) : 1;
 }
 
 static inline bool node_is_tuple(const Node *node) {

@@ -3,6 +3,7 @@
  * double's precision, and only its range is imposed on them; other types round or wrap. */
 #include "ir/inspect.h"
 
+#include "ir/attention.h"
 #include "ir/evaluate.h"
 
 #include <math.h>
@@ -324,6 +325,46 @@ static void run_loop(Interpreter *interpreter, const Node *node, Scalar *out) {
     }
 }
 
+/* The scores of row `row` of an attention, which counts through all the batch. */
+static const Scalar *scores_of_row(Interpreter *interpreter, const Node *node, int64_t row) {
+    const int64_t *dim = node->args[ATTENTION_KEY]->shape.dim, keys = dim[1], features = dim[2];
+    const Scalar *query = values_of(interpreter, node->args[ATTENTION_QUERY]) + row * features;
+    const Scalar *key = values_of(interpreter, node->args[ATTENTION_KEY]) +
+                        row / node->shape.dim[1] * keys * features;
+    Arena *scratch = arena_scratch(interpreter->arena);
+    Scalar *dots = NEW_ARRAY(scratch, Scalar, keys);
+    for (int64_t i = 0; i < keys * features; i++)
+        dots[i / features].real += query[i % features].real * key[i].real;
+    const Scalar *params[ATTENTION_MOST_ARGS] = {dots};
+    for (int i = ATTENTION_FEEDS; i < node->arg_count; i++)
+        params[1 + i - ATTENTION_FEEDS] = values_of(interpreter, node->args[i]) + row * keys;
+    return cell_row(scratch, node->formula, NEW_ARRAY(scratch, const Scalar *, node->id), params,
+                    keys);
+}
+
+static void run_attention(Interpreter *interpreter, const Node *node, Scalar *out) {
+    const int64_t keys = node->args[ATTENTION_VALUE]->shape.dim[1], width = node->shape.dim[2];
+    const int64_t count = node_elements(node);
+    for (int64_t row = 0; row < count / width; row++, out += width) {
+        const Scalar *scores = scores_of_row(interpreter, node, row);
+        const Scalar *values = values_of(interpreter, node->args[ATTENTION_VALUE]) +
+                               row / node->shape.dim[1] * keys * width;
+        Scalar exp_sum[2] = {0};
+        if (node_is_tuple(node))
+            reduce_row(node, scores, keys, exp_sum);
+        const double peak = exp_sum[0].real, sum = exp_sum[1].real;
+        for (int64_t key = 0; key < keys; key++) {
+            double weight = scores[key].real;
+            if (node_is_tuple(node))
+                weight = peak == -INFINITY ? 0 : exp(weight - peak) / sum;
+            for (int64_t i = 0; i < width; i++)
+                out[i].real += weight * values[key * width + i].real;
+        }
+        for (int64_t i = 0; node_is_tuple(node) && i < width; i++)
+            out[count + i].real = peak == -INFINITY ? peak : peak + log(sum);
+    }
+}
+
 static Scalar *run_node(Interpreter *interpreter, const Node *node) {
     const int64_t count = node_elements(node);
     switch (node->kind) {
@@ -342,6 +383,7 @@ static Scalar *run_node(Interpreter *interpreter, const Node *node) {
     case NODE_REDUCE: run_reduce(interpreter, node, out); break;
     case NODE_SCAN: run_scan(interpreter, node, out); break;
     case NODE_CONTRACT: run_contract(interpreter, node, out); break;
+    case NODE_ATTENTION: run_attention(interpreter, node, out); break;
     case NODE_LOOP: run_loop(interpreter, node, out); break;
     default:
         REQUIRE(node->kind == NODE_IOTA);

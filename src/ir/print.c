@@ -15,7 +15,7 @@ static const char *const kind_names[] = {
     [NODE_MAP] = "map",           [NODE_VIEW] = "view",     [NODE_RESHAPE] = "reshape",
     [NODE_CONCAT] = "concat",     [NODE_REDUCE] = "reduce", [NODE_SCAN] = "scan",
     [NODE_CONTRACT] = "contract", [NODE_LOOP] = "loop",     [NODE_RESULT] = "result",
-    [NODE_PARAM] = "param",       [NODE_GATHER] = "gather",
+    [NODE_PARAM] = "param",       [NODE_GATHER] = "gather", [NODE_ATTENTION] = "attention",
 };
 
 static void print_value(Text *text, const Node *node) {
@@ -84,13 +84,16 @@ static void print_node(Text *text, const Node *node) {
     case NODE_REDUCE: text_add(text, " %s", reducer_name(node->reducer)); break;
     case NODE_SCAN: text_add(text, " %s along %d", reducer_name(node->reducer), node->axis); break;
     case NODE_CONTRACT: text_add(text, "%s", node->tf32 ? " tf32" : ""); break;
+    case NODE_ATTENTION:
+        text_add(text, " %s of %%%d", reducer_name(node->reducer), node->formula->id);
+        break;
     case NODE_LOOP: print_cell(text, node->cell); break;
     default: break;
     }
     text_add(text, "\n");
 }
 
-/* The live nodes, and the expressions of their cells. */
+/* The live nodes, and the expressions of their cells and formulas. */
 static bool *shown_nodes(const Graph *graph) {
     bool *shown = graph_live_nodes(graph, graph->arena);
     for (int id = graph->nodes.count - 1; id >= 0; id--) {
@@ -99,6 +102,8 @@ static bool *shown_nodes(const Graph *graph) {
             continue;
         for (int i = 0; i < node->arg_count; i++)
             shown[node->args[i]->id] = true;
+        if (node->formula)
+            shown[node->formula->id] = true;
         for (int state = 0; node->cell && state < node->cell->states; state++)
             shown[node->cell->next[state]->id] = true;
         for (int gate = 0; node->cell && gate < node->cell->gates; gate++)

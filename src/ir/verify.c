@@ -1,6 +1,8 @@
 /* The rules of graph.h, checked node by node. */
 #include "ir/inspect.h"
 
+#include "ir/attention.h"
+
 #include <string.h>
 
 #define RULE(condition)                                                                            \
@@ -122,6 +124,22 @@ static void verify_loop(const Node *node, Arena *arena) {
     }
 }
 
+static void verify_attention(const Node *node, Arena *arena) {
+    RULE(node->arg_count >= ATTENTION_FEEDS && node->dtype == F32 && node->formula->dtype == F32);
+    RULE(node->reducer == REDUCE_SUM || node->reducer == REDUCE_EXP_SUM);
+    const Shape scores = attention_scores_shape(node->args);
+    const int64_t *dim = scores.dim, features = node->args[ATTENTION_QUERY]->shape.dim[2];
+    const Shape expected[] = {SHAPE(dim[0], dim[1], features), SHAPE(dim[0], dim[2], features),
+                              SHAPE(dim[0], dim[2], node->shape.dim[2])};
+    RULE(shape_equal(&node->shape, &SHAPE(dim[0], dim[1], node->shape.dim[2])));
+    for (int i = 0; i < node->arg_count; i++) {
+        RULE(shape_equal(&node->args[i]->shape, i < ATTENTION_FEEDS ? &expected[i] : &scores));
+        RULE(i >= ATTENTION_FEEDS || node->args[i]->dtype == F32);
+    }
+    verify_expression(node->formula, 1 + node->arg_count - ATTENTION_FEEDS,
+                      NEW_ARRAY(arena, bool, node->id));
+}
+
 static void verify_node(const Graph *graph, const Node *node, Arena *arena) {
     RULE(node_elements(node) > 0 || node->kind == NODE_CONST || node->kind == NODE_INPUT);
     for (int i = 0; i < node->arg_count; i++) {
@@ -156,6 +174,7 @@ static void verify_node(const Graph *graph, const Node *node, Arena *arena) {
         verify_folded(node, node->args[0]);
         break;
     case NODE_CONTRACT: verify_contract(node); break;
+    case NODE_ATTENTION: verify_attention(node, arena); break;
     case NODE_LOOP: verify_loop(node, arena); break;
     case NODE_RESULT:
         RULE(node->arg_count == 1 && node->index < node_results(node->args[0]));

@@ -47,7 +47,7 @@ bool reduce_unrolls(const Node *node) {
 
 static bool is_heavy(const Node *node) {
     return node->kind == NODE_SCAN || node->kind == NODE_CONTRACT || node->kind == NODE_LOOP ||
-           (node->kind == NODE_REDUCE && !reduce_unrolls(node));
+           node->kind == NODE_ATTENTION || (node->kind == NODE_REDUCE && !reduce_unrolls(node));
 }
 
 static bool rearranges(const Node *node) {
@@ -193,6 +193,7 @@ const char *why_apart(const Fusion *fusion, const Node *reader, const Node *arg)
     case NODE_SCAN: return "its reader, a scan, needs other elements of it";
     case NODE_CONTRACT: return "its reader, a contraction, needs other elements of it";
     case NODE_GATHER: return "its reader, a gather, needs other elements of it";
+    case NODE_ATTENTION: return "its reader, an attention, needs other elements of it";
     case NODE_LOOP: return "its reader, a loop, needs other elements of it";
     case NODE_VIEW:
         return node_elements(reader) > node_elements(arg)
@@ -214,6 +215,7 @@ const char *describe_root(Arena *arena, const Node *root) {
     case NODE_GATHER: name = "gather"; break;
     case NODE_SCAN: name = "scan"; break;
     case NODE_CONTRACT: name = "contraction"; break;
+    case NODE_ATTENTION: name = "attention"; break;
     case NODE_LOOP: name = "loop"; break;
     default: break;
     }

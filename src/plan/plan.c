@@ -65,6 +65,7 @@ static Kernel *new_kernel(Plan *plan, Node *root) {
     case NODE_REDUCE: kernel->family = reduce_unrolls(root) ? FAMILY_MAP : FAMILY_REDUCE; break;
     case NODE_SCAN: kernel->family = FAMILY_SCAN; break;
     case NODE_CONTRACT: kernel->family = FAMILY_CONTRACT; break;
+    case NODE_ATTENTION: kernel->family = FAMILY_ATTENTION; break;
     case NODE_LOOP: kernel->family = FAMILY_LOOP; break;
     default: kernel->family = FAMILY_MAP;
     }
@@ -128,12 +129,19 @@ static bool is_shared_out(const Planner *planner, const Node *root) {
     return root && planner->fusion[root->id].shared_out;
 }
 
+/* Whether `node` lays the heads of an attention side by side, as the next product wants them. */
+static bool joins_heads(const Node *root, const Node *node) {
+    return root && root->kind == NODE_ATTENTION && node->kind == NODE_RESHAPE &&
+           node->shape.dim[node->shape.rank - 1] % root->shape.dim[2] == 0;
+}
+
 /* A view costs its readers nothing, so what it views is stored. But parts that are interleaved are
  * cheaper to scatter once than to gather. */
 static Node *node_to_store(const Planner *planner, Node *node) {
-    if (is_shared_out(planner, planner->fusion[node->id].root))
+    const Node *root = planner->fusion[node->id].root;
+    if (is_shared_out(planner, root))
         return node;
-    while (!plan_place(planner->plan, node) && planner->fusion[node->id].root != node &&
+    while (!plan_place(planner->plan, node) && root != node && !joins_heads(root, node) &&
            (node->kind == NODE_VIEW || node->kind == NODE_RESHAPE))
         node = node->args[0];
     return node;

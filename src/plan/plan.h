@@ -35,6 +35,7 @@ typedef enum Family {
     FAMILY_CONTRACT,
     FAMILY_LOOP,
     FAMILY_PASSES,
+    FAMILY_ATTENTION,
 } Family;
 
 enum { MOST_PASSES = 6 };

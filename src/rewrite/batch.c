@@ -159,7 +159,7 @@ static Node *batched_operand(Batcher *batcher, Steps contractions, int argument)
 static bool can_batch(const Node *node) {
     if (node->kind == NODE_CONTRACT)
         return node->axes == 1 && node->arg_count == 2 && node->args[0]->shape.rank < MAX_RANK;
-    return node->arg_count > 0 && node->kind != NODE_LOOP;
+    return node->arg_count > 0 && node->kind != NODE_LOOP && node->kind != NODE_ATTENTION;
 }
 
 static Node *batched_operation(Batcher *batcher, Steps steps) {

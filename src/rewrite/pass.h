@@ -26,6 +26,7 @@ Node *pass_rebuilt(const Pass *pass, Node *node);
 Node *pass_shared_operand(const Pass *pass, const Node *contraction);
 
 /* The rewrites, each in the file of its first word. */
+void fuse_attention(Graph *graph);
 void split_contractions(Graph *graph);
 void reroll_loops(Graph *graph, int64_t weight_bytes);
 void batch_concats(Graph *graph);

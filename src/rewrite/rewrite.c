@@ -5,7 +5,8 @@
 
 void rewrite_graph(Graph *graph, int64_t loop_weight_bytes) {
     graph_verify(graph);
-    /* Loops come first: folding a constant initial state would make their first steps differ. */
+    fuse_attention(graph);
+    /* Loops come early: folding a constant initial state would make their first steps differ. */
     split_contractions(graph);
     reroll_loops(graph, loop_weight_bytes);
     batch_concats(graph);

@@ -1,6 +1,7 @@
 #include "runtime/summary.h"
 
 #include "base/integers.h"
+#include "ir/attention.h"
 
 enum { WINDOWS = OP_COUNT, GATHERS }; /* Counted after the operations. */
 
@@ -51,6 +52,9 @@ static void list_ops(Census *census, Text *text, const char *label) {
 
 static int64_t count_flops(const Kernel *kernel) {
     const Node *root = kernel->root;
+    if (kernel->family == FAMILY_ATTENTION)
+        return 2 * (node_elements(root) + node_elements(root->args[ATTENTION_QUERY])) *
+               root->args[ATTENTION_KEY]->shape.dim[1];
     if (kernel->family == FAMILY_LOOP)
         return 2 * node_elements(root) * root->shape.dim[2] * root->cell->gates;
     return kernel->family == FAMILY_CONTRACT ? 2 * node_elements(root->args[CONTRACT_A]) : 0;
@@ -70,7 +74,8 @@ static void count_kernel(Census *census, Text *fused, const Kernel *kernel) {
 }
 
 static KernelSummary summarise(Arena *arena, Census *census, const Kernel *kernel) {
-    static const char *const families[] = {"map", "reduce", "scan", "contract", "loop", "reduce"};
+    static const char *const families[] = {"map",  "reduce", "scan",     "contract",
+                                           "loop", "reduce", "attention"};
     Text fused = {.arena = arena};
     census->bytes = 0;
     if (kernel->lead)

@@ -7,6 +7,7 @@
 #include "base/integers.h"
 #include "cpu/cpu.h"
 #include "emit/embedded.h"
+#include "ir/attention.h"
 
 #include <fnmatch.h>
 #include <inttypes.h>
@@ -59,6 +60,9 @@ static void add_cpu_work(Case *c) {
         add_output(c, build_matmul(graph, input_of(c, SHAPE(3, 300), AXES(0, 1)), b, false));
         add_output(c, build_matmul(graph, x, b, false));
         add_output(c, build_softmax(graph, input_of(c, x->shape, AXES(0, 1)), AXES(axis)));
+        Node *heads = input_of(c, SHAPE(2, axis ? 1 : 50, 16), AXES(0, 1, 2));
+        const Attention attention = {{heads, heads, heads}, 0, ir_param(graph, 0), REDUCE_EXP_SUM};
+        add_output(c, ir_result(graph, ir_attention(graph, &attention), 0));
         add_output(c, build_scan(graph, REDUCE_SUM, x, axis, true));
         add_output(
             c, ir_result(graph,

@@ -47,9 +47,9 @@ def test_strict_names_the_operator():
         interpreted(with_sort)(torch.randn(5, 3))
 
 
-def test_attention_with_large_scores_is_declined():
-    x = torch.randn(1, 1, 1024, 8)
-    with pytest.raises(BackendCompilerFailed, match="scores would be large"):
+def test_float64_attention_with_large_scores_is_declined():
+    x = torch.randn(1, 1, 1024, 8, dtype=torch.float64)
+    with pytest.raises(BackendCompilerFailed, match="scores would be stored"):
         interpreted(lambda x: F.scaled_dot_product_attention(x, x, x))(x)
 
 
