@@ -117,7 +117,8 @@ Compiler compiler_find(Arena *arena, const char *instruction_set) {
 
     for (int i = 0; i < COUNT_OF(flags); i++)
         PUSH(arena, compiler.command, flags[i]);
-    PUSH(arena, compiler.command, formatted(arena, "-march=%s", instruction_set));
+    PUSH(arena, compiler.command,
+         formatted(arena, "-march=%.*s", (int)strcspn(instruction_set, "+"), instruction_set));
     for (int i = 0; i < compiler.command.count; i++)
         text_add(&identity, "%s ", compiler.command.items[i]);
     compiler.identity = text_string(&identity);

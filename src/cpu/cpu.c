@@ -56,18 +56,29 @@ static void *load(Backend *backend, Arena *arena, const Launch *launch, const ch
     return entry;
 }
 
-static void run_step(const Step *step, char *const *buffers) {
-    const Launch *launch = &step->launch;
-    uint64_t args[launch_words(launch)];
-    launch_arguments(launch, buffers, args);
-    threads_run((KernelEntry *)step->function, args, (int)launch->geometry[GEOMETRY_THREADS]);
+typedef void KernelEntry(const uint64_t *args, const Team *team);
+
+typedef struct Call {
+    const Step *steps;
+    char *const *buffers;
+} Call;
+
+static int useful_threads(const void *call, int step) {
+    return (int)((const Call *)call)->steps[step].launch.geometry[GEOMETRY_THREADS];
+}
+
+static void enter_step(const void *context, int number, const Team *team) {
+    const Call *call = context;
+    const Step *step = &call->steps[number];
+    uint64_t args[launch_words(&step->launch)];
+    launch_arguments(&step->launch, call->buffers, args);
+    ((KernelEntry *)step->function)(args, team);
 }
 
 static void run(Backend *backend, const Step *steps, int count, char *const *buffers,
                 void *stream) {
     (void)backend, (void)stream;
-    for (int i = 0; i < count; i++)
-        run_step(&steps[i], buffers);
+    threads_run(&(Sequence){&(Call){steps, buffers}, count, useful_threads, enter_step});
 }
 
 static void *allocate(Backend *backend, Arena *arena, int64_t bytes) {

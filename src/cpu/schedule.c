@@ -31,6 +31,11 @@ void add_sizes(const Scheduler *s, const Constant *sizes, int count) {
         emit_size(s->emitter, sizes[i].name, sizes[i].value);
 }
 
+void add_arguments(const Scheduler *s, const Constant *arguments, int count) {
+    for (int i = 0; i < count; i++)
+        emit_argument(s->emitter, arguments[i].name, arguments[i].value);
+}
+
 void choose_threads(Scheduler *s, double operations) {
     s->threads = (int)fmax(1, fmin(s->target->threads, operations / OPERATIONS_PER_THREAD));
 }
@@ -47,7 +52,7 @@ void add_scratch(const Scheduler *s, int64_t bytes, int64_t copies) {
 }
 
 void add_sized_scratch(const Scheduler *s, int64_t bytes, int64_t copies) {
-    emit_size(s->emitter, "SCRATCH_BYTES", reserve_scratch(s, bytes, copies));
+    emit_argument(s->emitter, "SCRATCH_BYTES", reserve_scratch(s, bytes, copies));
 }
 
 bool comes_from_memory(const Scheduler *s, Node *node) {

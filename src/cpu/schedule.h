@@ -50,6 +50,11 @@ void add_constants(const Scheduler *s, const Constant *constants, int count);
 #define SIZES(s, ...) add_sizes(s, (Constant[]){__VA_ARGS__}, COUNT_OF(((Constant[]){__VA_ARGS__})))
 void add_sizes(const Scheduler *s, const Constant *sizes, int count);
 
+/* And through emit_argument. */
+#define ARGUMENTS(s, ...)                                                                          \
+    add_arguments(s, (Constant[]){__VA_ARGS__}, COUNT_OF(((Constant[]){__VA_ARGS__})))
+void add_arguments(const Scheduler *s, const Constant *arguments, int count);
+
 /* Sets s->threads to as many as `operations` on vectors are worth waking. */
 void choose_threads(Scheduler *s, double operations);
 

@@ -11,6 +11,7 @@
 /* Each includes those after it. */
 static const InstructionSet instruction_sets[] = {
 #if defined(__x86_64__)
+    {"x86-64-v4+bf16", 16, 32, true},
     {"x86-64-v4", 16, 32},
     {"x86-64-v3", 8, 16},
     {"x86-64", 4, 16},
@@ -25,9 +26,12 @@ static int best_supported(void) {
 #if defined(__x86_64__)
     if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma") ||
         !__builtin_cpu_supports("bmi2"))
-        return 2;
+        return 3;
     if (!__builtin_cpu_supports("avx512vl") || !__builtin_cpu_supports("avx512bw") ||
         !__builtin_cpu_supports("avx512dq"))
+        return 2;
+    /* Intel's cores take longer over that instruction than over two multiply-adds. */
+    if (!__builtin_cpu_supports("avx512bf16") || !__builtin_cpu_is("amd"))
         return 1;
 #endif
     return 0;

@@ -2,11 +2,13 @@
 #ifndef BALUN_CPU_TARGET_H
 #define BALUN_CPU_TARGET_H
 
+#include <stdbool.h>
 #include <stdint.h>
 
 typedef struct InstructionSet {
-    const char *name;     /* As -march and BALUN_CPU_TARGET spell it. */
+    const char *name;     /* As BALUN_CPU_TARGET spells it, and up to any '+' as -march does. */
     int lanes, registers; /* Floats in a vector register, and how many registers there are. */
+    bool bf16_pairs;      /* Whether it multiplies pairs of bfloat16 as fast as single floats. */
 } InstructionSet;
 
 typedef struct Target {

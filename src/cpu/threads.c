@@ -32,11 +32,10 @@ typedef struct Meeting {
 } Meeting;
 
 typedef struct Job {
-    KernelEntry *entry;
-    const uint64_t *args;
+    const Sequence *sequence;
     int size, spins;
-    _Alignas(64) long long claimed;
-    Meeting barrier;
+    Counter *claimed; /* Two sets, so that one is cleared while a kernel uses the other. */
+    Meeting barrier, between_kernels;
 } Job;
 
 static struct Pool {
@@ -80,9 +79,9 @@ static void announce(Event *event) {
         syscall(SYS_futex, &event->count, FUTEX_WAKE_PRIVATE, INT_MAX);
 }
 
-static void meet(Meeting *meeting, bool waits) {
+static void meet(Meeting *meeting, int size, bool waits) {
     const unsigned before = meeting->complete.count;
-    if (++meeting->arrived == my_team_size) {
+    if (++meeting->arrived == size) {
         meeting->arrived = 0;
         announce(&meeting->complete);
     } else if (waits) {
@@ -91,19 +90,30 @@ static void meet(Meeting *meeting, bool waits) {
 }
 
 static void barrier(void) {
-    meet(my_barrier, true);
+    meet(my_barrier, my_team_size, true);
 }
 
 static void take_part(Job *job, int rank, int size) {
-    my_barrier = &job->barrier, my_team_size = size, my_spins = job->spins;
-    job->entry(job->args, &(Team){rank, size, barrier, &job->claimed});
+    const Sequence *sequence = job->sequence;
+    Counter *const sets[] = {job->claimed, job->claimed + size};
+    my_barrier = &job->barrier, my_spins = job->spins;
+    for (int i = 0; i < sequence->count; i++) {
+        if (i && size > 1)
+            meet(&job->between_kernels, size, true);
+        sets[!(i % 2)][rank].value = 0;
+        my_team_size = (int)min_of(sequence->useful(sequence->context, i), size);
+        if (rank < my_team_size)
+            sequence->enter(sequence->context, i,
+                            &(Team){rank, my_team_size, barrier, sets[i % 2]});
+    }
 }
 
 static void *work(void *start) {
     for (unsigned jobs_done = 0;; jobs_done++) {
         await_change(start, jobs_done, my_spins);
-        take_part(pool.job, (int)((Event *)start - pool.start), pool.job->size);
-        meet(&pool.end, false);
+        const int size = pool.job->size;
+        take_part(pool.job, (int)((Event *)start - pool.start), size);
+        meet(&pool.end, size, false);
     }
     return NULL;
 }
@@ -130,7 +140,7 @@ static void run_in_pool(Job *job) {
     for (int rank = 1; rank < job->size; rank++)
         announce(&pool.start[rank]);
     take_part(job, 0, job->size);
-    meet(&pool.end, true);
+    meet(&pool.end, job->size, true);
 }
 
 /* OpenMP's team is always whole, since libgomp ends the threads that a smaller one leaves out. */
@@ -141,8 +151,13 @@ static void take_part_in_openmp(void *context) {
         take_part(job, rank, size);
 }
 
-void threads_run(KernelEntry *entry, const uint64_t *args, int useful) {
-    Job job = {entry, args, useful > 1 ? (int)min_of(useful, threads_available()) : 1};
+void threads_run(const Sequence *sequence) {
+    int useful = 1;
+    for (int i = 0; i < sequence->count; i++)
+        useful = (int)max_of(useful, sequence->useful(sequence->context, i));
+    Job job = {sequence, useful > 1 ? (int)min_of(useful, threads_available()) : 1};
+    Counter claimed[2 * job.size];
+    job.claimed = memset(claimed, 0, sizeof claimed);
     if (job.size > 1)
         job.spins = job.size <= processors_at_start ? PATIENT_SPINS : CROWDED_SPINS;
     if (job.size > 1 && sharing_openmp) {
@@ -151,7 +166,7 @@ void threads_run(KernelEntry *entry, const uint64_t *args, int useful) {
         run_in_pool(&job);
         pool.busy = false;
     } else {
-        entry(args, &(Team){0, 1, NULL, &job.claimed});
+        take_part(&job, 0, 1);
     }
 }
 

@@ -5,13 +5,17 @@
 
 #include "cpu/kernels/team.h"
 
-#include <stdint.h>
-
 #include <stdbool.h>
 
 enum { MOST_THREADS = 1024 };
 
-typedef void KernelEntry(const uint64_t *args, const Team *team);
+/* Kernels to run one after another. Up to `useful` threads enter each. */
+typedef struct Sequence {
+    const void *context;
+    int count;
+    int (*useful)(const void *context, int kernel);
+    void (*enter)(const void *context, int kernel, const Team *team);
+} Sequence;
 
 /* How many processors this process may run on. */
 int processor_count(void);
@@ -26,7 +30,8 @@ void threads_set_count(int count);
  * if it has one. Two sets of waiting threads would take the processors from each other. */
 void threads_share_openmp(void);
 
-/* Has up to `useful` threads, the caller among them, enter the kernel, and waits for them. */
-void threads_run(KernelEntry *entry, const uint64_t *args, int useful);
+/* The caller is one of the threads. They are gathered once, since many of a model's kernels take
+ * only microseconds. */
+void threads_run(const Sequence *sequence);
 
 #endif

@@ -79,8 +79,15 @@ void emit_constant(Emitter *emitter, const char *name, int64_t value);
  * become an argument, so a template needs `args` in scope to use it, and never as a constant. */
 void emit_size(Emitter *emitter, const char *name, int64_t value);
 
+/* A size that is an argument from the start wherever sizes vary. It is for choices that change only
+ * now and then, such as a block's width, each of which would cost a compile when it first did. */
+void emit_argument(Emitter *emitter, const char *name, int64_t value);
+
 /* Defines `name` as a void pointer expression, in terms of `args`, to a temporary buffer. */
 void emit_scratch(Emitter *emitter, const char *name, int buffer);
+
+/* The same for one that the launch only reads, such as frozen weights that another has packed. */
+void emit_prepared(Emitter *emitter, const char *name, int buffer);
 
 /* The frame's axes are those of `node`, which may be a new view or map of the kernel's operands. */
 void emit_load_hook(Emitter *emitter, const char *name, Node *node, const Frame *frame);

@@ -28,6 +28,13 @@ void emit_size(Emitter *emitter, const char *name, int64_t value) {
     text_add(&emitter->constants, "\n");
 }
 
+void emit_argument(Emitter *emitter, const char *name, int64_t value) {
+    text_add(&emitter->constants, "#define %s ", name);
+    (emitter->schedule->plan->graph->sizes_vary ? source_add_argument
+                                                : source_add_number)(&emitter->constants, value);
+    text_add(&emitter->constants, "\n");
+}
+
 int emitter_operand(Emitter *emitter, int buffer, int64_t offset, bool written) {
     for (int slot = 0; slot < emitter->operands.count; slot++) {
         if (emitter->operands.items[slot].buffer == buffer) {
@@ -44,6 +51,11 @@ int emitter_operand(Emitter *emitter, int buffer, int64_t offset, bool written) 
 void emit_scratch(Emitter *emitter, const char *name, int buffer) {
     text_add(&emitter->constants, "#define %s (args->pointer[%d])\n", name,
              emitter_operand(emitter, buffer, 0, true));
+}
+
+void emit_prepared(Emitter *emitter, const char *name, int buffer) {
+    text_add(&emitter->constants, "#define %s (args->pointer[%d])\n", name,
+             emitter_operand(emitter, buffer, 0, false));
 }
 
 static void define_in_capitals(Text *text, const char *name, const char *prefix, const char *word) {
@@ -66,7 +78,8 @@ void emit_reducer(Emitter *emitter, const Node *reduce_or_scan) {
 static const Source *shared_source(Schedule *schedule, const Source *source) {
     for (int i = schedule->sources.count - 1; i >= 0; i--) {
         const Source *known = schedule->sources.items[i];
-        if (source_same_pattern(known, source) && !source_misfits(known, source, NULL))
+        if (source_same_pattern(known, source) &&
+            !memcmp(known->numbers, source->numbers, (size_t)source->count * sizeof(int64_t)))
             return known;
     }
     Arena *arena = schedule->plan->arena;

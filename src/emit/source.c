@@ -11,20 +11,31 @@
 #define NUMBER "\1"
 #define LONG_NUMBER "\2"
 #define SIZES "\3"
+#define ARGUMENT '=' /* Starts a number that is never baked. */
 
-typedef LIST(int64_t) Numbers;
+typedef struct Numbers {
+    LIST(int64_t) values;
+    LIST(int) slots;
+    int slot_count;
+} Numbers;
 
 void source_add_number(Text *text, int64_t value) {
     text_add(text, NUMBER "%" PRId64 NUMBER, value);
 }
 
+void source_add_argument(Text *text, int64_t value) {
+    text_add(text, NUMBER "%c%" PRId64 NUMBER, ARGUMENT, value);
+}
+
 static void take_numbers(Text *pattern, Numbers *numbers, const char *text, int64_t longest) {
     for (const char *hole; (hole = strchr(text, *NUMBER));) {
         char *end;
-        const int64_t value = strtoll(hole + 1, &end, 10);
+        const bool is_argument = hole[1] == ARGUMENT;
+        const int64_t value = strtoll(hole + 1 + is_argument, &end, 10);
         text_add_bytes(pattern, text, (size_t)(hole - text));
         text_add_bytes(pattern, magnitude(value) > longest ? LONG_NUMBER : NUMBER, 1);
-        PUSH(pattern->arena, *numbers, value);
+        PUSH(pattern->arena, numbers->values, value);
+        PUSH(pattern->arena, numbers->slots, is_argument ? numbers->slot_count++ : BAKED);
         text = end + 1;
     }
     text_add_bytes(pattern, text, strlen(text));
@@ -43,8 +54,9 @@ Source source_from(Arena *arena, const char *prelude, const char *body, const Te
              index_type, index_type, pointers, prelude);
     take_numbers(&pattern, &numbers, text_string(hooks), longest);
     text_add(&pattern, "#include \"%s\"\n", body);
-    return (Source){pattern.chars, hash_bytes(HASH_SEED, pattern.chars, pattern.length),
-                    numbers.items, NULL, numbers.count};
+    return (Source){pattern.chars,        hash_bytes(HASH_SEED, pattern.chars, pattern.length),
+                    numbers.values.items, numbers.slots.items,
+                    numbers.values.count, numbers.slot_count};
 }
 
 Source source_copy(Arena *arena, const Source *source) {

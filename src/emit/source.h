@@ -24,6 +24,7 @@ typedef struct Source {
 
 /* Prints a number that may become an argument, into the constants or hooks of a source. */
 void source_add_number(Text *text, int64_t value);
+void source_add_argument(Text *text, int64_t value); /* One that is an argument from the start. */
 
 /* `prelude` and `body` name embedded files. With `narrow_indices`, idx has 32 bits. */
 Source source_from(Arena *arena, const char *prelude, const char *body, const Text *constants,

@@ -149,6 +149,16 @@ Executable *executable_create(Arena *arena, Graph *graph, Backend *backend, Sess
     return executable;
 }
 
+static bool may_raise_alarm(const Executable *executable, const Step *step) {
+    const int first_alarm = executable->input_count + executable->output_count;
+    for (int i = 0; i < step->launch.operand_count; i++) {
+        const int check = step->launch.operands[i].buffer - first_alarm;
+        if (check >= 0 && check < executable->check_count)
+            return true;
+    }
+    return false;
+}
+
 void executable_run(const Executable *executable, int first, int count, void *const *inputs,
                     void *const *outputs, void *workspace, void *stream) {
     char *buffers[executable->buffer_count + 1], alarms[executable->check_count + 1];
@@ -170,8 +180,11 @@ void executable_run(const Executable *executable, int first, int count, void *co
         backend->run(backend, executable->steps + first, count, buffers, stream);
         return;
     }
-    for (int step = first; step < first + count; step++) {
-        backend->run(backend, &executable->steps[step], 1, buffers, stream);
+    for (int step = first, start = first; step < first + count; step++) {
+        if (step + 1 < first + count && !may_raise_alarm(executable, &executable->steps[step]))
+            continue;
+        backend->run(backend, &executable->steps[start], step + 1 - start, buffers, stream);
+        start = step + 1;
         const char *raised = memchr(alarms, true, (size_t)executable->check_count);
         if (raised)
             fail(BALUN_OUT_OF_RANGE, "%s", executable->check_messages[raised - alarms]);

@@ -41,7 +41,7 @@ static void test_scans(void) {
 
 static void test_products(void) {
     check_products(&cpu);
-    EXPECT_VARIANTS("contract, packed", "contract, narrow", "contract, thin, dot products",
+    EXPECT_VARIANTS("contract, packed", "contract, packed, turned", "contract, thin, dot products",
                     "contract, thin, by rows", "reduce, down columns");
 }
 

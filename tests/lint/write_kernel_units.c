@@ -51,6 +51,9 @@ static void add_cpu_work(Case *c) {
     Graph *graph = c->graph;
     Node *x = input_of(c, SHAPE(300, 300), AXES(0, 1));
     add_output(c, ir_unary(graph, OP_MISH, input_of(c, SHAPE(1000), AXES(0))));
+    Layout frozen = dense_layout(x->shape);
+    frozen.frozen = true;
+    add_output(c, build_linear(graph, x, strided_input(c, F32, x->shape, frozen), NULL));
     for (int axis = 0; axis < 2; axis++) {
         const Axes order = axis ? AXES(0, 2, 3, 1) : AXES(0, 1, 2, 3);
         Node *y = build_convolution(graph, input_of(c, SHAPE(2, 32, 41, 41), order),

@@ -5,15 +5,18 @@
 #include "cpu/kernels/vector.h"
 
 /* Only hooks know addresses. So to prefetch, a template calls a hook with PREFETCHING(args): each
- * dense access then only fetches its cache line, and the compiler drops the arithmetic. Every Args
+ * dense access then only fetches its cache line, and the compiler drops the arithmetic. With
+ * LOCATING(args, &address), a hook that is one plain load only says where it would read. Every Args
  * that a hook sees is the start of a Call. */
 typedef struct Call {
     Args args;
     bool prefetches;
+    const char **address;
 } Call;
 
-#define PLAIN(args_) (&(const Call){*(args_), false}.args)
-#define PREFETCHING(args_) (&(const Call){*(args_), true}.args)
+#define PLAIN(args_) (&(const Call){*(args_), false, 0}.args)
+#define PREFETCHING(args_) (&(const Call){*(args_), true, 0}.args)
+#define LOCATING(args_, address_) (&(const Call){*(args_), true, address_}.args)
 
 INLINE bool is_prefetching(const Args *args) {
     return ((const Call *)args)->prefetches;
@@ -79,6 +82,8 @@ INLINE void load_raw(void *raw, const char *p, int size, idx stride, int phase, 
         v_store(raw, load_floats((const float *)p, stride, phase, live));
     } else if (stride == 1 && live == ALL_LANES) {
         __builtin_memcpy(raw, p, (u64)size * LANES);
+    } else if (stride == 1 && size == sizeof(Halves) / LANES) {
+        *(Halves *)raw = halves_load_lanes((const f16 *)p, live);
     } else {
         for (idx lane = 0; lane < LANES; lane++)
             if (live >> lane & 1)
@@ -107,6 +112,8 @@ INLINE void store_raw(char *p, const void *raw, int size, idx stride, lanes_t li
                       mask_as_lanes((vb)v_zip(wanted, none, 1)));
     } else if (stride == 1 && live == ALL_LANES) {
         __builtin_memcpy(p, raw, (u64)size * LANES);
+    } else if (stride == 1 && size == sizeof(Halves) / LANES) {
+        halves_store_lanes((f16 *)p, *(const Halves *)raw, live);
     } else {
         for (idx lane = 0; lane < LANES; lane++)
             if (live >> lane & 1)
@@ -149,7 +156,9 @@ INLINE vu bf16_bits(vf x) {
 #define LOAD(pack, dtype, p, stride, width, phase, read_only, live)                                \
     do {                                                                                           \
         VECTOR_OF(dtype, LANES) raw = {0};                                                         \
-        if (is_prefetching(args)) {                                                                \
+        if (((const Call *)args)->address) {                                                       \
+            *((const Call *)args)->address = (const char *)(p);                                    \
+        } else if (is_prefetching(args)) {                                                         \
             prefetch((const char *)(p), sizeof(dtype), stride);                                    \
         } else if ((stride) == 0) {                                                                \
             (pack) = SPLAT(__typeof__(pack), (live) ? read_##dtype(p) : 0);                        \

@@ -1,94 +1,244 @@
 /* c[batch, m, n] = sum over k of a[batch, m, k] * b[batch, k, n], with lanes along n.
  *
  * The names are BLIS's. A task is TASK_ROWS by NC of c. For each KC of k it packs b into panels NR
- * wide, which stay in L2, and then MC rows of a at a time; MR of those rows meet each panel in
- * turn, so c is written along its rows. Packing goes through the hooks, which makes a convolution's
- * b its image's windows, and is skipped when the thread holds that block already. Sums wait in
- * scratch memory until the last KC, and only then reach the store hook.
+ * wide, which stay in L2; MR rows of a meet each panel in turn, so c is written along its rows.
+ * Packing goes through the hooks, which makes a convolution's b its image's windows, and is skipped
+ * when the thread holds that block already. The microkernel fetches what will be packed next. Sums
+ * wait in scratch memory until the last KC, and only then reach the store hook.
  *
- * With few panels, packing a would not pay, and it is read where it lies (A_IN_PLACE). */
+ *     A_IS_MATRIX  a is read where it lies. Otherwise it is packed, MC rows at a time.
+ *     KEEPS_A      Those rows stay packed for the next columns.
+ *     B_IS_FROZEN  contract_panels.c has packed all of b.
+ *     C_ALONG_M    The store's lanes run along m. A Linear with few rows runs so, with its weights
+ *                  as a: only its small input and output are transposed.
+ *     SPLIT        Tasks also divide k into PARTS, whose sums are added at the end. */
 #include "cpu/kernels/microkernel.h"
-#include "cpu/kernels/pack.h"
+#include "cpu/kernels/operands.h"
 
 #define ROW_BLOCKS blocks_in(M, TASK_ROWS)
 #define COLUMN_BLOCKS blocks_in(N, NC)
 #define DEPTH_BLOCKS blocks_in(K, KC)
-#define PANEL_FLOATS (KC * NR + LANES)
 
-/* One thread's. Packing writes, and storing reads, up to a vector past the end of a row. */
-typedef struct Scratch {
-    float a[A_IN_PLACE ? 1 : MC + LANES][KC + 3 * LANES - KC % LANES];
-    float b[NC / NR][PANEL_FLOATS];
-    float sums[K > KC ? TASK_ROWS / MR : 1][K > KC ? NC / NR : 1][MR * NR];
-    float slack[LANES];
-} Scratch;
-
-_Static_assert(sizeof(Scratch) <= SCRATCH_BYTES, "the schedule has reserved too little");
-#define A_STRIDE ((idx)(sizeof((Scratch *)0)->a[0] / sizeof(float)))
+/* Steps of k between prefetches. */
+#define STRETCH LINE_FLOATS
 
 typedef struct Task {
-    idx batch;
-    Range rows, columns;
+    idx batch, part;
+    Range rows, columns, depth_blocks;
 } Task;
 
-INLINE Task task_at(idx task) {
-    return (Task){task / ROW_BLOCKS / COLUMN_BLOCKS, block_of(task % ROW_BLOCKS, TASK_ROWS, M),
-                  block_of(task / ROW_BLOCKS % COLUMN_BLOCKS, NC, N)};
+INLINE Task task_at(const Args *args, idx number) {
+    const idx parts = SPLIT ? PARTS : 1, panel_set = number / ROW_BLOCKS;
+    const idx whole = panel_set / COLUMN_BLOCKS, part = whole % parts;
+    return (Task){whole / parts, part, block_of(number % ROW_BLOCKS, TASK_ROWS, M),
+                  block_of(panel_set % COLUMN_BLOCKS, NC, N), part_of(part, parts, DEPTH_BLOCKS)};
 }
 
-INLINE Range strip_from(idx row, Task task) {
-    return (Range){row, least(row + MC, task.rows.end)};
+/* Rows of sums, from the corner of the task or tile that they belong to. */
+typedef struct Sums {
+    float *start;
+    idx stride;
+} Sums;
+
+INLINE Sums sums_at(Sums sums, idx row, idx column) {
+    return (Sums){sums.start + row * sums.stride + column, sums.stride};
 }
 
-INLINE Source a_source(idx batch, Range rows, Range depths) {
-    return (Source){load_a, 1, A_RUN, batch, A_ALONG_K ? rows : depths, A_ALONG_K ? depths : rows};
+/* Packing */
+
+INLINE void load_a_words(const Args *args, idx batch, idx group, idx tap, idx run, idx at,
+                         lanes_t live, float *result) {
+    load_words(args, load_a, A_ALONG_K, batch, group, tap, run, at, live, result);
 }
 
-INLINE Source b_source(idx batch, Range depths, Range columns) {
+INLINE Source a_source(const Args *args, idx batch, Range rows, Range depths) {
     return (Source){
-        load_b, B_TAPS, B_RUN, batch, B_ALONG_K ? columns : depths, B_ALONG_K ? depths : columns};
+        load_a_words, 1, A_RUN, batch, A_ALONG_K ? rows : depths, A_ALONG_K ? depths : rows};
 }
 
-INLINE void pack_a(const Args *args, Scratch *scratch, idx batch, Range rows, Range depths) {
-    const Panels to = {scratch->a[0], A_STRIDE, ONE_PANEL, 0};
-    if (M % MR && rows.end == M)
-        clear(scratch->a[range_size(rows)], (MR - M % MR) * sizeof scratch->a[0]);
+INLINE void pack_a(const Args *args, float *start, idx batch, Range rows, Range depths) {
+    const Panels to = {start, A_STRIDE, ONE_PANEL, 0};
     if (A_ALONG_K)
-        pack_lines(args, a_source(batch, rows, depths), to);
+        pack_lines(args, a_source(args, batch, rows, depths), to);
     else
-        pack_transposed(args, a_source(batch, rows, depths), to);
+        pack_transposed(args, a_source(args, batch, rows, depths), to);
 }
 
-INLINE void pack_b(const Args *args, Scratch *scratch, idx batch, Range depths, Range columns) {
-    const Panels to = {scratch->b[0], NR, NR, PANEL_FLOATS};
-    if (N % NR && columns.end == N)
-        clear(scratch->b[range_size(columns) / NR], sizeof scratch->b[0]);
-    if (B_ALONG_K)
-        pack_transposed(args, b_source(batch, depths, columns), to);
-    else if (B_TAPS > 1)
-        pack_windows(args, b_source(batch, depths, columns), to);
-    else
-        pack_lines(args, b_source(batch, depths, columns), to);
+#if B_IS_FROZEN
+INLINE float *frozen_panel(const Args *args, idx batch, idx panel, idx k) {
+    return (float *)PANELS + (batch * blocks_in(N, NR) + panel) * PANEL_FLOATS + k * NR;
+}
+#endif
+
+/* Prefetching */
+
+/* What is left to fetch of a block. */
+typedef struct Stream {
+    idx batch, place;
+    Range lines, places;
+} Stream;
+
+/* All that the microkernel needs to fetch the blocks that come next. */
+typedef struct Coming {
+    Args args;
+    Stream a, b;
+} Coming;
+
+INLINE Stream stream_of(Source source) {
+    return (Stream){source.batch, source.places.first, source.lines, source.places};
 }
 
-INLINE void store_tile(const Args *args, idx batch, idx row, idx column, const float *sums) {
-    const idx run = column / C_RUN, at = column % C_RUN;
-    if (SHORT_EPILOGUE && row + MR <= M && at + NR <= C_RUN) {
+INLINE Stream b_stream(const Args *args, idx batch, Range depths, Range columns) {
+    if (!B_IS_FROZEN)
+        return stream_of(b_source(args, batch, depths, columns));
+    const Range panels = {columns.first / NR, blocks_in(columns.end, NR)};
+    return (Stream){batch, depths.first * NR, panels, {depths.first * NR, depths.end * NR}};
+}
+
+INLINE void fetch_b(const Args *args, idx batch, idx line, idx tap, idx run, idx at, lanes_t live,
+                    float *unused) {
+#if B_IS_FROZEN
+    fetch_line_to_l2(frozen_panel(args, batch, line, 0) + at);
+#else
+    load_b_words(args, batch, line, tap, run, at, live, unused);
+#endif
+}
+
+INLINE void fetch_vectors(const Args *args, LoadHook *load, idx run_length, Stream *stream,
+                          idx count) {
+    idx line = stream->lines.first, place = stream->place;
+    for (; count > 0 && line < stream->lines.end; count--) {
+        const idx run = place < run_length ? 0 : place / run_length;
+        float unused[LANES];
+        load(PREFETCHING(args), stream->batch, line, 0, run, place - run * run_length, ALL_LANES,
+             unused);
+        place += LANES;
+        if (place >= stream->places.end)
+            line++, place = stream->places.first;
+    }
+    stream->lines.first = line, stream->place = place;
+}
+
+/* The microkernels */
+
+typedef struct Factors {
+    const char *a;
+    const float *b;
+    idx depth, rows;
+} Factors;
+
+INLINE idx a_row_bytes(const Args *args) {
+    return A_IS_MATRIX ? bytes_between_lines(args, load_a) : A_STRIDE * (idx)sizeof(float);
+}
+
+/* If it is `ragged`, a tile repeats its last row, into sums that are never stored. */
+INLINE void multiply_some(Coming *coming, Factors factors, Sums sums, bool adds, int rows,
+                          int vectors, bool ragged) {
+    const Args *const args = PLAIN(&coming->args);
+    const idx stride = a_row_bytes(args);
+    const char *a[MR];
+    UNROLL
+    for (int i = 0; i < rows; i++)
+        a[i] = factors.a + (ragged ? least(i, factors.rows - 1) : i) * stride;
+    Tile tile;
+    clear_tile(&tile);
+    for (idx k = 0; k < factors.depth;) {
+        if (!A_IS_MATRIX)
+            fetch_vectors(args, load_a_words, A_RUN, &coming->a, A_FETCHES);
+        if (B_TAPS == 1)
+            fetch_vectors(args, fetch_b, B_IS_FROZEN ? ONE_PANEL : B_RUN, &coming->b, B_FETCHES);
         UNROLL
-        for (idx i = 0; i < MR; i++) {
+        for (int i = 0; i < rows; i++)
+            if (rows == MR && (A_IS_MATRIX || KEEPS_A))
+                fetch_line_to_l2(a[i] + MR * stride + k * sizeof(float));
+        for (const idx end = least(k + STRETCH, factors.depth); k < end; k++) {
             UNROLL
-            for (idx j = 0; j < NR_VECTORS; j++)
-                store(args, batch, row + i, run, at + j * LANES, ALL_LANES,
-                      &sums[i * NR + j * LANES]);
+            for (int i = 0; i < rows; i++) {
+                const vf a_value = v_splat_word(a[i] + k * sizeof(float));
+                UNROLL
+                for (idx j = 0; j < vectors; j++) {
+                    const vf b_value = v_load(factors.b + k * NR + j * LANES);
+                    tile.sums[i][j] = PAIRS ? v_fma_pairs(a_value, b_value, tile.sums[i][j])
+                                            : v_fma(a_value, b_value, tile.sums[i][j]);
+                }
+            }
         }
+    }
+    write_part_of_tile(sums.start, sums.stride, adds, &tile, rows, vectors);
+}
+
+MICROKERNEL void multiply_whole(Coming *coming, const Factors *factors, Sums sums, bool adds) {
+    multiply_some(coming, *factors, sums, adds, MR, NR_VECTORS, false);
+}
+
+MICROKERNEL void multiply_low(Coming *coming, const Factors *factors, Sums sums, bool adds) {
+    multiply_some(coming, *factors, sums, adds, EDGE_ROWS, NR_VECTORS, true);
+}
+
+MICROKERNEL void multiply_slim(Coming *coming, const Factors *factors, Sums sums, bool adds) {
+    multiply_some(coming, *factors, sums, adds, MR, EDGE_VECTORS, true);
+}
+
+/* A tile at an edge of c is made of smaller ones, so that little is computed in vain. */
+INLINE void multiply(const Args *args, Coming *coming, Factors factors, idx columns, Sums sums,
+                     bool adds) {
+    if (EDGE_VECTORS < NR_VECTORS && columns <= NR - LANES) {
+        for (; columns > 0; columns -= (idx)EDGE_VECTORS * LANES) {
+            multiply_slim(coming, &factors, sums, adds);
+            factors.b += (idx)EDGE_VECTORS * LANES, sums.start += (idx)EDGE_VECTORS * LANES;
+        }
+    } else if (EDGE_ROWS < MR && factors.rows < MR) {
+        for (; factors.rows > 0; factors.rows -= EDGE_ROWS) {
+            multiply_low(coming, &factors, sums, adds);
+            factors.a += EDGE_ROWS * a_row_bytes(args), sums = sums_at(sums, EDGE_ROWS, 0);
+        }
+    } else {
+        multiply_whole(coming, &factors, sums, adds);
+    }
+}
+
+/* Storing */
+
+/* Lines are rows of c, or with C_ALONG_M its columns. */
+INLINE void store_lines(const Args *args, idx batch, Range lines, Range places, Sums sums) {
+    NO_UNROLL
+    for (idx line = lines.first; line < lines.end; line++)
+        FOR_PIECES (piece, C_RUN, places)
+            store(args, batch, line, piece.run, piece.at, piece.live,
+                  sums_at(sums, line - lines.first, piece.offset).start);
+}
+
+INLINE void store_tile(const Args *args, idx batch, idx row, idx column, Sums sums) {
+    const idx run = column < C_RUN ? 0 : column / C_RUN, at = column - run * C_RUN;
+    if (!SHORT_EPILOGUE || row + MR > M || at + NR > C_RUN) {
+        store_lines(args, batch, (Range){row, least(row + MR, M)},
+                    (Range){column, least(column + NR, N)}, sums);
         return;
     }
-    const Range columns = {column, least(column + NR, N)};
-    NO_UNROLL
-    for (idx i = 0; i < least(MR, M - row); i++)
-        FOR_PIECES (piece, C_RUN, columns)
-            store(args, batch, row + i, piece.run, piece.at, piece.live,
-                  &sums[i * NR + piece.offset]);
+    UNROLL
+    for (idx i = 0; i < MR; i++) {
+        UNROLL
+        for (idx j = 0; j < NR; j += LANES)
+            store(args, batch, row + i, run, at + j, ALL_LANES, sums_at(sums, i, j).start);
+    }
+}
+
+/* Up to MC rows. */
+INLINE void store_strip(const Args *args, idx batch, Range rows, Range columns, Sums sums) {
+    if (!C_ALONG_M) {
+        store_lines(args, batch, rows, columns, sums);
+        return;
+    }
+    for (idx column = 0; column < range_size(columns); column += LANES) {
+        float turned[LANES + 1][MC];
+        for (idx row = 0; row < range_size(rows); row += LANES)
+            transpose_square(&turned[0][row], MC, LANES,
+                             (const char *)sums_at(sums, row, column).start,
+                             sums.stride * (idx)sizeof(float));
+        const idx first = columns.first + column;
+        store_lines(args, batch, (Range){first, least(first + LANES, columns.end)}, rows,
+                    (Sums){turned[0], MC});
+    }
 }
 
 /* Stores that cannot stream would otherwise wait for each line to be read. */
@@ -101,88 +251,143 @@ INLINE void prefetch_tile(const Args *args, idx batch, idx row, idx column) {
                   unused);
 }
 
-/* Here the hook has no lanes: it repeats one element in all of them. */
-MICROKERNEL void multiply_in_place(Args pointers, float *c, idx batch, idx row, Range depths,
-                                   const float *b) {
-    const Args *const args = PLAIN(&pointers);
-    Tile tile;
-    clear_tile(&tile);
-    for (idx k = depths.first; k < depths.end; k++, b += NR) {
-        UNROLL
-        for (int i = 0; i < MR; i++) {
-            vf a_value;
-            load_a(args, batch, M % MR ? least(row + i, M - 1) : row + i, 0, 0, k, ALL_LANES,
-                   (float *)&a_value);
-            add_to_row(&tile, i, a_value, b);
-        }
-    }
-    write_tile(c, NR, K > KC && depths.first > 0, &tile);
+/* The loops */
+
+#if SPLIT
+INLINE Sums sums_of_part(const Args *args, idx batch, idx part) {
+    return (Sums){(float *)PART_SUMS + (batch * PARTS + part) * PART_FLOATS, SUMS_STRIDE};
 }
 
-/* The blocks that will be packed next. A few of their lines are fetched before each tile. */
-typedef struct Coming {
-    Source a, b;
-} Coming;
-
-INLINE void multiply_block(const Args *args, Scratch *scratch, Task task, Range rows, Range depths,
-                           Coming *coming) {
-    for (idx row = rows.first; row < rows.end; row += MR) {
-        for (idx panel = 0; panel * NR < range_size(task.columns); panel++) {
-            prefetch_lines(args, &coming->a, PREFETCH_A_LINES);
-            prefetch_lines(args, &coming->b, PREFETCH_B_LINES);
-            const idx column = task.columns.first + panel * NR;
-            if (PREFETCH_C && depths.end == K)
-                prefetch_tile(args, task.batch, row, column + NR);
-            float *const sums =
-                K > KC ? scratch->sums[(row - task.rows.first) / MR][panel] : scratch->sums[0][0];
-            if (A_IN_PLACE)
-                multiply_in_place(*args, sums, task.batch, row, depths, scratch->b[panel]);
-            else
-                multiply_tile(sums, NR, K > KC && depths.first > 0, scratch->a[row - rows.first],
-                              A_STRIDE, scratch->b[panel], K % KC ? range_size(depths) : KC);
-            if (depths.end == K)
-                store_tile(args, task.batch, row, column, sums);
-        }
+INLINE void add_parts(const Args *args, const Team *team) {
+    const idx strips = blocks_in(M, MC);
+    const Range tasks = share_of(team, BATCH * strips);
+    for (idx task = tasks.first; task < tasks.end; task++) {
+        const Range rows = block_of(task % strips, MC, M);
+        const Sums total = sums_at(sums_of_part(args, task / strips, 0), rows.first, 0);
+        for (idx part = 1; part < PARTS; part++)
+            for (idx row = 0; row < range_size(rows); row++)
+                for (idx column = 0; column < N; column += LANES) {
+                    float *const sum = sums_at(total, row, column).start;
+                    v_store(sum, v_load(sum) + v_load(sum + part * PART_FLOATS));
+                }
+        store_strip(args, task / strips, rows, (Range){0, N}, total);
     }
 }
+#endif
 
-/* Which block a thread holds packed: its batch, first row or column, and first depth. */
-typedef struct Held {
-    idx batch, place, depth;
-} Held;
+/* What a task does with one KC of k. */
+typedef struct Block {
+    Task task;
+    Range depths;
+    bool adds, is_last;
+} Block;
 
-INLINE bool replace(Held *held, Held wanted) {
-    const bool differs =
-        held->batch != wanted.batch || held->place != wanted.place || held->depth != wanted.depth;
-    *held = wanted;
-    return differs;
+INLINE void multiply_strip(const Args *args, Coming *coming, Block block, Range rows, const char *a,
+                           const float *b, Sums strip) {
+    const Range columns = block.task.columns;
+    const bool stores_tiles = !SPLIT && !C_ALONG_M && block.is_last;
+    for (idx row = rows.first; row < rows.end; row += MR, a += MR * a_row_bytes(args)) {
+        const float *panel = b;
+        for (idx column = columns.first; column < columns.end; column += NR) {
+            const Sums sums =
+                KEEPS_SUMS ? sums_at(strip, row - rows.first, column - columns.first) : strip;
+            if (PREFETCH_C && stores_tiles)
+                prefetch_tile(args, block.task.batch, row, column + NR);
+            multiply(args, coming, (Factors){a, panel, range_size(block.depths), rows.end - row},
+                     columns.end - column, sums, block.adds);
+            if (stores_tiles)
+                store_tile(args, block.task.batch, row, column, sums);
+            panel += PANEL_FLOATS;
+        }
+    }
+    if (!SPLIT && C_ALONG_M && block.is_last)
+        store_strip(args, block.task.batch, rows, columns, strip);
+}
+
+/* One thread's state from task to task. */
+typedef struct Worker {
+    float *scratch;    /* Packed a, then packed b from B_START and sums from SUMS_START. */
+    idx a_batch;       /* With KEEPS_A, the batch that is packed. */
+    idx b_set, b_part; /* The block of b that is packed: its task / ROW_BLOCKS, and its first k. */
+    Coming coming;
+} Worker;
+
+INLINE Range strip_from(idx row, Task task) {
+    return (Range){row, least(row + MC, task.rows.end)};
+}
+
+INLINE Range first_depths(const Args *args, Task task) {
+    return block_of(task.depth_blocks.first, KC, K);
+}
+
+INLINE Sums sums_of_strip(const Args *args, const Worker *worker, Task task, idx row) {
+#if SPLIT
+    return sums_at(sums_of_part(args, task.batch, task.part), row, task.columns.first);
+#else
+    const Sums sums = {worker->scratch + SUMS_START, SUMS_STRIDE};
+    return sums_at(sums, K > KC ? row - task.rows.first : 0, 0);
+#endif
+}
+
+INLINE void run_task(const Args *args, Worker *worker, idx number, idx share_end) {
+    const Task task = task_at(args, number);
+    /* The next task with another b is the next of all, unless b is a single block deep. */
+    const idx set = number / ROW_BLOCKS, other = K > KC ? number + 1 : (set + 1) * ROW_BLOCKS;
+    const Task next = A_IS_MATRIX ? task : task_at(args, number + 1);
+    const bool packs_a = !A_IS_MATRIX && !(KEEPS_A && worker->a_batch == task.batch);
+    worker->a_batch = task.batch;
+    for (idx i = task.depth_blocks.first; i < task.depth_blocks.end; i++) {
+        const Block block = {task, block_of(i, KC, K), i > task.depth_blocks.first,
+                             i + 1 == task.depth_blocks.end};
+        const Range depths = block.depths, deeper = block_of(i + 1, KC, K);
+#if B_IS_FROZEN
+        float *const b = frozen_panel(args, task.batch, task.columns.first / NR, depths.first);
+#else
+        float *const b = worker->scratch + B_START;
+#endif
+        if (worker->b_set != set || worker->b_part != i) {
+            worker->b_set = set, worker->b_part = i;
+            if (!B_IS_FROZEN)
+                pack_b(args, task.batch, depths, task.columns, (Panels){b, NR, NR, PANEL_FLOATS});
+            if (!block.is_last) {
+                worker->coming.b = b_stream(args, task.batch, deeper, task.columns);
+            } else if (other < share_end) {
+                const Task ahead = task_at(args, other);
+                worker->coming.b =
+                    b_stream(args, ahead.batch, first_depths(args, ahead), ahead.columns);
+            }
+        }
+        for (idx row = task.rows.first; row < task.rows.end; row += MC) {
+            const Range rows = strip_from(row, task);
+            float *const packed = worker->scratch + (KEEPS_A ? row * A_STRIDE + depths.first : 0);
+            if (packs_a) {
+                pack_a(args, packed, task.batch, rows, depths);
+                if (rows.end < task.rows.end || !block.is_last)
+                    worker->coming.a = stream_of(a_source(
+                        args, task.batch,
+                        strip_from(rows.end < task.rows.end ? rows.end : task.rows.first, task),
+                        rows.end < task.rows.end ? depths : deeper));
+                else if (number + 1 < share_end)
+                    worker->coming.a =
+                        stream_of(a_source(args, next.batch, strip_from(next.rows.first, next),
+                                           first_depths(args, next)));
+            }
+            const char *const a = A_IS_MATRIX ? locate(args, load_a, task.batch, row, depths.first)
+                                              : (const char *)packed;
+            multiply_strip(args, &worker->coming, block, rows, a, b,
+                           sums_of_strip(args, worker, task, row));
+        }
+    }
 }
 
 INLINE void run(const Args *args, const Team *team) {
     if (!enabled(args))
         return;
-    Scratch *const scratch = OWN_SCRATCH(team);
-    const idx task_count = BATCH * COLUMN_BLOCKS * ROW_BLOCKS;
-    Held held_a = {-1, 0, 0}, held_b = held_a;
-    FOR_CLAIMED (number, team, task_count, TASKS_PER_CLAIM) {
-        const Task task = task_at(number), next = task_at(least(number + 1, task_count - 1));
-        for (idx block = 0; block < DEPTH_BLOCKS; block++) {
-            const Range depths = block_of(block, KC, K);
-            const Task ahead = block + 1 < DEPTH_BLOCKS ? task : next;
-            const Range depths_ahead = block_of((block + 1) % DEPTH_BLOCKS, KC, K);
-            Coming coming = {.b = b_source(ahead.batch, depths_ahead, ahead.columns)};
-            if (replace(&held_b, (Held){task.batch, task.columns.first, block}))
-                pack_b(args, scratch, task.batch, depths, task.columns);
-            for (idx row = task.rows.first; row < task.rows.end; row += MC) {
-                const Range rows = strip_from(row, task);
-                coming.a =
-                    rows.end < task.rows.end
-                        ? a_source(task.batch, strip_from(rows.end, task), depths)
-                        : a_source(ahead.batch, strip_from(ahead.rows.first, ahead), depths_ahead);
-                if (!A_IN_PLACE && replace(&held_a, (Held){task.batch, row, block}))
-                    pack_a(args, scratch, task.batch, rows, depths);
-                multiply_block(args, scratch, task, rows, depths, &coming);
-            }
-        }
-    }
+    Worker worker = {OWN_SCRATCH(team), -1, -1, -1, {.args = *args}};
+    FOR_CLAIMED (number, team, TASKS, TASKS_PER_CLAIM)
+        run_task(args, &worker, number, claim.share_end);
+#if SPLIT
+    wait_for(team);
+    add_parts(args, team);
+#endif
 }

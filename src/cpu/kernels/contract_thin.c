@@ -4,46 +4,45 @@
  * columns. */
 #include "cpu/kernels/pack.h"
 
-#define PADDED_ROWS (blocks_in(M, MR) * MR)
-#define A_STRIDE (K + 3 * LANES - K % LANES)
+/* A thread's scratch memory holds the rows of a, and from C_START those of c. */
+INLINE float *a_row(const Args *args, float *scratch, idx row) {
+    return scratch + row * A_STRIDE;
+}
 
-typedef struct Scratch {
-    float a[M + MR + LANES][A_STRIDE];
-    float c[M + MR][NC + LANES];
-} Scratch;
+INLINE float *c_row(const Args *args, float *scratch, idx row) {
+    return scratch + C_START + row * (NC + LANES);
+}
 
-_Static_assert(sizeof(Scratch) <= SCRATCH_BYTES, "the schedule has reserved too little");
-
-INLINE void pack_a(const Args *args, Scratch *scratch, idx batch) {
+INLINE void pack_a(const Args *args, float *scratch, idx batch) {
     const Range rows = {0, M}, depths = {0, K};
-    const Panels to = {scratch->a[0], A_STRIDE, ONE_PANEL, 0};
+    const Panels to = {scratch, A_STRIDE, ONE_PANEL, 0};
     if (A_ALONG_K)
         pack_lines(args, (Source){load_a, 1, A_RUN, batch, rows, depths}, to);
     else
         pack_transposed(args, (Source){load_a, 1, A_RUN, batch, depths, rows}, to);
     for (idx row = 0; row < M; row++)
-        v_store(&scratch->a[row][K], v_splat(0));
-    clear(scratch->a[M], (PADDED_ROWS - M) * sizeof scratch->a[0]);
+        v_store(a_row(args, scratch, row) + K, v_splat(0));
+    clear(a_row(args, scratch, M), (blocks_in(M, MR) * MR - M) * A_STRIDE * sizeof(float));
 }
 
 #if B_ALONG_K
 /* Adds a vector of products to each of MR by NR dot products. */
-INLINE void add_products(const Args *args, vf sums[MR][NR], const Scratch *scratch, idx batch,
-                         idx row, idx column, idx k, lanes_t live) {
+INLINE void add_products(const Args *args, vf sums[MR][NR], float *scratch, idx batch, idx row,
+                         idx column, idx k, lanes_t live) {
     UNROLL
     for (idx j = 0; j < NR; j++) {
         float values[LANES];
-        if (PREFETCH && j % blocks_in(M, MR) == row / MR)
+        if (PREFETCH && row == 0)
             load_b(PREFETCHING(args), batch, column + NR + j, 0, 0, k, live, values);
         load_b(args, batch, N % NR ? least(column + j, N - 1) : column + j, 0, 0, k, live, values);
         const vf b = v_where(lanes_as_mask(live), v_load(values), v_splat(0));
         UNROLL
         for (int i = 0; i < MR; i++)
-            sums[i][j] = v_fma(v_load(&scratch->a[row + i][k]), b, sums[i][j]);
+            sums[i][j] = v_fma(v_load(a_row(args, scratch, row + i) + k), b, sums[i][j]);
     }
 }
 
-INLINE void multiply(const Args *args, Scratch *scratch, idx batch, Range columns) {
+INLINE void multiply(const Args *args, float *scratch, idx batch, Range columns) {
     for (idx column = columns.first; column < columns.end; column += NR) {
         for (idx row = 0; row < M; row += MR) {
             vf sums[MR][NR];
@@ -57,16 +56,15 @@ INLINE void multiply(const Args *args, Scratch *scratch, idx batch, Range column
                              lanes_below(K % LANES));
             UNROLL
             for (int i = 0; i < MR * NR; i++)
-                scratch->c[row + i / NR][column - columns.first + i % NR] =
+                c_row(args, scratch, row + i / NR)[column - columns.first + i % NR] =
                     v_sum_across(sums[i / NR][i % NR]);
         }
     }
 }
 #else
 /* Adds `count` rows of b, at most KR, to every row of c. */
-INLINE void add_rows(const Args *args, Scratch *scratch, idx batch, Range columns, idx k,
-                     idx count) {
-    const Source from = {load_b, B_TAPS, B_RUN, batch, {0, K}, columns};
+INLINE void add_rows(const Args *args, float *scratch, idx batch, Range columns, idx k, idx count) {
+    const Source from = {load_b, 1, B_RUN, batch, {0, K}, columns};
     FOR_PIECES (piece, B_RUN, columns) {
         vf b[KR];
         UNROLL
@@ -76,19 +74,21 @@ INLINE void add_rows(const Args *args, Scratch *scratch, idx batch, Range column
             b[i] = load_piece(args, from, k + i, piece);
         }
         UNROLL
-        for (idx row = 0; row < M; row++) {
-            vf sum = b[0] * scratch->a[row][k];
+        for (idx row = 0; row < MOST_ROWS; row++) {
+            if (row == M)
+                break;
+            vf sum = b[0] * a_row(args, scratch, row)[k];
             UNROLL
             for (idx i = 1; i < count; i++)
-                sum = v_fma(b[i], v_splat(scratch->a[row][k + i]), sum);
-            float *const c = &scratch->c[row][piece.offset];
+                sum = v_fma(b[i], v_splat(a_row(args, scratch, row)[k + i]), sum);
+            float *const c = c_row(args, scratch, row) + piece.offset;
             v_store_lanes(c, v_load(c) + sum, piece.live);
         }
     }
 }
 
-INLINE void multiply(const Args *args, Scratch *scratch, idx batch, Range columns) {
-    clear(scratch->c, M * sizeof scratch->c[0]);
+INLINE void multiply(const Args *args, float *scratch, idx batch, Range columns) {
+    clear(c_row(args, scratch, 0), M * (NC + LANES) * sizeof(float));
     for (idx k = 0; k + KR <= K; k += KR)
         add_rows(args, scratch, batch, columns, k, KR);
     for (idx k = K - K % KR; k < K; k++)
@@ -99,7 +99,7 @@ INLINE void multiply(const Args *args, Scratch *scratch, idx batch, Range column
 INLINE void run(const Args *args, const Team *team) {
     if (!enabled(args))
         return;
-    Scratch *const scratch = OWN_SCRATCH(team);
+    float *const scratch = OWN_SCRATCH(team);
     const idx across = blocks_in(N, NC);
     const Range tasks = share_of(team, BATCH * across);
     for (idx task = tasks.first; task < tasks.end; task++) {
@@ -111,6 +111,6 @@ INLINE void run(const Args *args, const Team *team) {
         for (idx row = 0; row < M; row++)
             FOR_PIECES (piece, C_RUN, columns)
                 store(args, batch, row, piece.run, piece.at, piece.live,
-                      &scratch->c[row][piece.offset]);
+                      c_row(args, scratch, row) + piece.offset);
     }
 }

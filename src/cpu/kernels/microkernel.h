@@ -25,13 +25,18 @@ INLINE void add_to_row(Tile *tile, int i, vf a_value, const float *b_row) {
         tile->sums[i][j] = v_fma(a_value, v_load(b_row + j * LANES), tile->sums[i][j]);
 }
 
-INLINE void write_tile(float *c, idx c_stride, bool adds, const Tile *tile) {
+INLINE void write_part_of_tile(float *c, idx c_stride, bool adds, const Tile *tile, int rows,
+                               int vectors) {
     UNROLL
-    for (int i = 0; i < MR * NR_VECTORS; i++) {
-        float *const to = c + i / NR_VECTORS * c_stride + (idx)(i % NR_VECTORS) * LANES;
-        const vf sum = tile->sums[i / NR_VECTORS][i % NR_VECTORS];
+    for (int i = 0; i < rows * vectors; i++) {
+        float *const to = c + i / vectors * c_stride + (idx)(i % vectors) * LANES;
+        const vf sum = tile->sums[i / vectors][i % vectors];
         v_store(to, adds ? v_load(to) + sum : sum);
     }
+}
+
+INLINE void write_tile(float *c, idx c_stride, bool adds, const Tile *tile) {
+    write_part_of_tile(c, c_stride, adds, tile, MR, NR_VECTORS);
 }
 
 /* c[i, j] becomes, or if `adds` gains, the sum over k of a[i, k] * b[k * NR + j]. Each kernel

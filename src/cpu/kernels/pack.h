@@ -92,13 +92,13 @@ INLINE void prefetch_lines(const Args *args, Source *coming, idx count) {
             load_piece(PREFETCHING(args), *coming, coming->lines.first, piece);
 }
 
-/* Stores the first `count` columns of a square of LANES vectors as rows. */
-static __attribute__((noinline, unused)) void store_transposed(float *to, idx row_stride, idx count,
-                                                               const vf *square) {
+/* Stores the first `count` columns of a square of LANES rows as rows. */
+static __attribute__((noinline, unused)) void transpose_square(float *to, idx row_stride, idx count,
+                                                               const char *from, idx from_bytes) {
     vf rows[LANES];
     UNROLL
     for (int i = 0; i < LANES; i++)
-        rows[i] = square[i];
+        rows[i] = v_load(from + i * from_bytes);
     UNROLL
     for (int round = 1; round < LANES; round *= 2) {
         vf zipped[LANES];
@@ -113,6 +113,10 @@ static __attribute__((noinline, unused)) void store_transposed(float *to, idx ro
     for (int i = 0; i < LANES; i++)
         if (i < count)
             v_store(to + i * row_stride, rows[i]);
+}
+
+INLINE void store_transposed(float *to, idx row_stride, idx count, const vf *square) {
+    transpose_square(to, row_stride, count, (const char *)square, sizeof(vf));
 }
 
 /* Lines become columns. */

@@ -128,16 +128,36 @@ INLINE Range share_of(const Team *team, idx tasks) {
     return part_of(team->rank, team->size, tasks);
 }
 
-INLINE Range claim(const Team *team, idx tasks, idx count) {
-    const idx first = __atomic_fetch_add(team->claimed, count, __ATOMIC_RELAXED);
-    return (Range){first, least(first + count, tasks)};
+/* Some tasks from the share of the thread `turn` ranks on, which ends at `share_end`. */
+typedef struct Claim {
+    Range tasks;
+    idx share_end;
+    int turn;
+} Claim;
+
+/* A thread helps only a few others, since each look at a share is a cache miss. */
+#define SHARES_VISITED 4
+
+INLINE bool claim_next(Claim *claim, const Team *team, idx tasks, idx count) {
+    for (; claim->turn < least(team->size, SHARES_VISITED); claim->turn++) {
+        const int owner = (team->rank + claim->turn) % team->size;
+        const Range share = part_of(owner, team->size, tasks);
+        const idx first =
+            share.first + __atomic_fetch_add(&team->claimed[owner].value, count, __ATOMIC_RELAXED);
+        claim->tasks = (Range){first, least(first + count, share.end)};
+        claim->share_end = share.end;
+        if (first < share.end)
+            return true;
+    }
+    return false;
 }
 
-/* Loops over the tasks that this thread claims first, `count` at a time, so that a slow core
- * delays no other. A kernel can do this once. */
-#define FOR_CLAIMED(task, team, tasks, count)                                                      \
-    for (Range claimed; claimed = claim(team, tasks, count), claimed.first < claimed.end;)         \
-        for (idx task = claimed.first; (task) < claimed.end; (task)++)
+/* Loops over the thread's own share of the tasks, `count` at a time, and then over what its
+ * neighbours have left of theirs, so that a slow core delays no other. A kernel can do this once.
+ * The body sees the Claim as `claim`. */
+#define FOR_CLAIMED(task, team, total, count)                                                      \
+    for (Claim claim = {.turn = 0}; claim_next(&claim, team, total, count);)                       \
+        for (idx task = claim.tasks.first; (task) < claim.tasks.end; (task)++)
 
 #define OWN_SCRATCH(team) ((void *)((char *)SCRATCH + (idx)(team)->rank * SCRATCH_BYTES))
 

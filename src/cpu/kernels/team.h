@@ -5,10 +5,15 @@
 #ifndef BALUN_CPU_KERNELS_TEAM_H
 #define BALUN_CPU_KERNELS_TEAM_H
 
+/* It starts from 0 in each kernel, and has a cache line to itself. */
+typedef struct Counter {
+    _Alignas(64) long long value;
+} Counter;
+
 typedef struct Team {
     int rank, size;
     void (*barrier)(void); /* Only for a team of more than one. */
-    long long *claimed;    /* A counter that the team shares, from 0. */
+    Counter *claimed;      /* For each rank, how much of its share of the tasks has been taken. */
 } Team;
 
 #endif

@@ -55,6 +55,13 @@ INLINE vf v_splat(float x) {
     return x - (vf){0};
 }
 
+/* Four bytes at any address, as they are, in every lane. */
+INLINE vf v_splat_word(const void *p) {
+    int word;
+    __builtin_memcpy(&word, p, sizeof word);
+    return (vf)(word + (vi){0});
+}
+
 INLINE vf v_load(const void *p) {
     vf x;
     __builtin_memcpy(&x, p, sizeof x);
@@ -217,6 +224,15 @@ INLINE void fetch_line(const void *p) {
 #endif
 }
 
+/* For a line that is not wanted for a while. */
+INLINE void fetch_line_to_l2(const void *p) {
+#if defined(__x86_64__)
+    __asm__ volatile("prefetcht1 %0" : : "m"(*(const char *)p));
+#else
+    __asm__ volatile("prfm pldl2keep, [%0]" : : "r"(p));
+#endif
+}
+
 INLINE void end_streaming(void) {
 #if AVX512 || AVX2
     __asm__ volatile("sfence" ::: "memory");
@@ -236,6 +252,18 @@ INLINE vf v_fma(vf a, vf b, vf c) {
     return __builtin_ia32_vfmaddps256(a, b, c);
 #else
     return __builtin_aarch64_fmav4sf(a, b, c);
+#endif
+}
+
+/* c plus the products of two pairs of bfloat16 in each lane, on a target that has the instruction.
+ * It takes subnormal numbers as zero. */
+INLINE vf v_fma_pairs(vf a, vf b, vf c) {
+#if AVX512
+    __asm__("vdpbf16ps %2, %1, %0" : "+v"(c) : "v"(a), "v"(b));
+    return c;
+#else
+    (void)a, (void)b, (void)c;
+    __builtin_trap();
 #endif
 }
 
@@ -314,6 +342,30 @@ INLINE vf v_scale(vf x, vf n) {
 }
 
 typedef VECTOR_OF(f16, LANES) Halves;
+
+INLINE Halves halves_load_lanes(const f16 *p, lanes_t live) {
+#if AVX512
+    return (Halves)__builtin_ia32_loaddquhi256_mask((const void *)p, (VECTOR_OF(short, LANES)){0},
+                                                    (unsigned short)live);
+#else
+    Halves halves = {0};
+    for (int lane = 0; lane < LANES; lane++)
+        if (live >> lane & 1)
+            halves[lane] = p[lane];
+    return halves;
+#endif
+}
+
+INLINE void halves_store_lanes(f16 *p, Halves halves, lanes_t live) {
+#if AVX512
+    __builtin_ia32_storedquhi256_mask((void *)p, (VECTOR_OF(short, LANES))halves,
+                                      (unsigned short)live);
+#else
+    for (int lane = 0; lane < LANES; lane++)
+        if (live >> lane & 1)
+            p[lane] = halves[lane];
+#endif
+}
 
 INLINE vf v_from_f16(Halves halves) {
     vf x = {0};
