@@ -94,7 +94,8 @@ typedef struct balun_binding {
 
 typedef struct balun_layout {
     const int64_t *strides; /* In elements, one per axis. Null means row-major. */
-    int alignment;          /* Bytes that every run's pointer is a multiple of. 0: one element. */
+    /* Bytes that every run's pointer is a multiple of. 0: one element, or for a CPU's input, 1. */
+    int alignment;
 } balun_layout;
 
 /* What compiles for one device share: their kernels, and what they prepare from frozen inputs.

@@ -59,14 +59,18 @@ balun_status balun_infer(const balun_program *program, const balun_options *opti
     return status;
 }
 
-static void describe_arguments(balun_executable *executable, const Graph *graph) {
+static void describe_arguments(balun_executable *executable, const Graph *graph,
+                               const balun_options *options) {
     const int inputs = graph->inputs.count, outputs = graph->outputs.count;
     balun_type *types = NEW_ARRAY(&executable->arena, balun_type, inputs + outputs);
     Argument *arguments = NEW_ARRAY(&executable->arena, Argument, inputs + outputs);
     for (int i = 0; i < inputs; i++) {
         const Input *input = &graph->inputs.items[i];
         types[i] = type_of(input->node, &input->layout);
-        arguments[i] = (Argument){input->layout.alignment, false};
+        /* CPU kernels read from any address, and weights mapped from a file may lie at any. */
+        const bool promised = options->inputs && options->inputs[i].alignment;
+        const bool anywhere = options->device == BALUN_CPU && !promised;
+        arguments[i] = (Argument){anywhere ? 1 : input->layout.alignment, false};
     }
     for (int i = 0; i < outputs; i++) {
         const Output *output = &graph->outputs.items[i];
@@ -119,7 +123,7 @@ static void compile(void *context) {
     const bool interpreted = options->device == BALUN_REFERENCE;
     Graph *graph = lowered(compilation, interpreted ? &executable->arena : &compilation->arena);
     graph_verify(graph);
-    describe_arguments(executable, graph);
+    describe_arguments(executable, graph, options);
     if (interpreted)
         executable->reference = graph;
     else
