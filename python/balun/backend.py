@@ -30,7 +30,8 @@ DECOMPOSED = """
     pixel_shuffle pixel_unshuffle channel_shuffle rot90 trace addr count_nonzero nansum
     heaviside logit sinc deg2rad rad2deg logaddexp2 special_entr special_xlog1py
     diag_embed dist linalg_cross im2col vdot
-    logit_backward binary_cross_entropy_backward _prelu_kernel_backward
+    logit_backward binary_cross_entropy_backward _prelu_kernel_backward log_sigmoid_backward
+    _fused_rms_norm_backward
 """
 DECOMPOSITIONS: Any = get_decompositions([getattr(aten, name) for name in DECOMPOSED.split()])
 

@@ -38,6 +38,13 @@ def is_random(node: fx.Node) -> bool:
     return all(given.get(name) != 0 for name in ("dropout", "dropout_p"))
 
 
+def belongs_to_pytorch(node: fx.Node) -> str | None:
+    """Why an operator runs in PyTorch even when strict, if it does."""
+    if "c10d" in getattr(node.target, "namespace", ""):
+        return "it communicates with other processes"
+    return "it draws random numbers" if is_random(node) else None
+
+
 def base_of(node: fx.Node) -> fx.Node:
     while is_view(node):
         node = node.all_input_nodes[0]
@@ -91,8 +98,8 @@ class Partition:
         try:
             device = self.prober.device_for(node)
         except _core.Unsupported as error:
-            if is_random(node):  # Allowed even when strict: only PyTorch can draw eager's numbers.
-                self.fallbacks.append(Fallback(str(node.target), "it draws random numbers"))
+            if reason := belongs_to_pytorch(node):
+                self.fallbacks.append(Fallback(str(node.target), reason))
             elif not is_number or isinstance(node.target, OpOverload):
                 self.fallbacks.append(self.options.allow(Fallback(str(node.target), str(error))))
             self.steps.append(node)

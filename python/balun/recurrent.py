@@ -103,7 +103,7 @@ def trace_layers(cell: str, x: Tensor, hx: Any, weights: Tensors, *form: Any) ->
 
 
 OPERATORS = {
-    cell: getattr(torch.ops.aten, cell).input for cell in "lstm gru rnn_tanh rnn_relu".split()
+    cell: getattr(torch.ops.aten, cell).input for cell in ("lstm", "gru", "rnn_tanh", "rnn_relu")
 }
 UNROLLING = {cell: dict(operator.py_kernels) for cell, operator in OPERATORS.items()}
 

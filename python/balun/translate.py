@@ -39,7 +39,7 @@ FORMS: dict[Any, str] = {
 }
 # Where and how a result is stored, which the adapter reads from the traced result.
 PLACEMENT = {"device", "layout", "memory_format", "non_blocking", "pin_memory"}
-OURS = ("aten", "balun")  # The namespaces whose operators the C library may know.
+OURS = ("aten.", "balun.", "prims.fma.")  # How operators that the C library may know begin.
 UPDATE = torch.ops.aten.copy_.default
 
 
@@ -95,7 +95,9 @@ def statement(node: fx.Node, name: str, refer: Callable[[fx.Node], str]) -> str:
     if target is torch.sym_sum:
         terms = [literal(term, refer) for term in tree_leaves(node.args)]
         return f"{name} = {' + '.join(terms)}"
-    if target not in FORMS and not (isinstance(target, OpOverload) and target.namespace in OURS):
+    if target not in FORMS and not (
+        isinstance(target, OpOverload) and str(target).startswith(OURS)
+    ):
         raise _core.Unsupported("it is not an ATen operator")
     arguments = [literal(argument, refer) for argument in node.args]
     if target is UPDATE:

@@ -21,6 +21,7 @@ static void schedule_kernel(Backend *backend, Schedule *schedule, const Kernel *
     case FAMILY_MAP: cpu_schedule_map(&scheduler); break;
     case FAMILY_REDUCE: cpu_schedule_reduce(&scheduler); break;
     case FAMILY_PASSES: cpu_schedule_passes(&scheduler); break;
+    case FAMILY_SCATTER: cpu_schedule_scatter(&scheduler); break;
     case FAMILY_SCAN: cpu_schedule_scan(&scheduler); break;
     case FAMILY_CONTRACT: cpu_schedule_contract(&scheduler); break;
     case FAMILY_ATTENTION: cpu_schedule_attention(&scheduler); break;

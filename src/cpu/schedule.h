@@ -26,6 +26,7 @@ Scheduler scheduler_start(const Target *target, Schedule *schedule, const Kernel
 void cpu_schedule_map(Scheduler *s);
 void cpu_schedule_reduce(Scheduler *s);
 void cpu_schedule_passes(Scheduler *s);
+void cpu_schedule_scatter(Scheduler *s);
 void cpu_schedule_scan(Scheduler *s);
 void cpu_schedule_contract(Scheduler *s);
 void cpu_schedule_loop(Scheduler *s);

@@ -85,6 +85,7 @@ void cuda_schedule(const Gpu *gpu, Schedule *schedule, const Kernel *kernel) {
     case FAMILY_MAP: schedule_map(gpu, schedule, kernel); break;
     case FAMILY_REDUCE: schedule_reduce(gpu, schedule, kernel); break;
     case FAMILY_PASSES: schedule_passes(gpu, schedule, kernel); break;
+    case FAMILY_SCATTER: schedule_scatter(gpu, schedule, kernel); break;
     case FAMILY_SCAN: schedule_scan(gpu, schedule, kernel); break;
     case FAMILY_CONTRACT: schedule_contract(gpu, schedule, kernel); break;
     case FAMILY_ATTENTION: fail(BALUN_UNSUPPORTED, "CUDA has no attention kernel");

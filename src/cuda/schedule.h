@@ -28,6 +28,7 @@ const char *cuda_objection(const void *context, Plan *plan, const Kernel *kernel
 
 void schedule_reduce(const Gpu *gpu, Schedule *schedule, const Kernel *kernel);
 void schedule_passes(const Gpu *gpu, Schedule *schedule, const Kernel *kernel);
+void schedule_scatter(const Gpu *gpu, Schedule *schedule, const Kernel *kernel);
 void schedule_scan(const Gpu *gpu, Schedule *schedule, const Kernel *kernel);
 void schedule_contract(const Gpu *gpu, Schedule *schedule, const Kernel *kernel);
 void schedule_loop(const Gpu *gpu, Schedule *schedule, const Kernel *kernel);

@@ -190,6 +190,25 @@ static bool accumulates(DType dtype) {
     return dtype == dtype_in_registers(dtype);
 }
 
+Scalar scatter_start(Reducer reducer, DType dtype) {
+    return scalar_cast((Scalar){.real = reducer == REDUCE_SUM ? -0.0 : -1}, F64, dtype);
+}
+
+Node *ir_scatter(Graph *graph, Reducer reducer, Node *values, Node *places, int axes,
+                 int64_t extent) {
+    REQUIRE(axes <= values->shape.rank && accumulates(values->dtype));
+    Node scatter = {.kind = NODE_SCATTER,
+                    .dtype = values->dtype,
+                    .shape = values->shape,
+                    .axes = axes,
+                    .reducer = reducer};
+    scatter.shape.rank -= axes;
+    shape_append(&scatter.shape, extent);
+    if (node_elements(values) == 0)
+        return ir_const(graph, values->dtype, scatter.shape, scatter_start(reducer, values->dtype));
+    return computed(graph, scatter, (Node *[]){values, places}, 2);
+}
+
 Node *ir_reduce(Graph *graph, Reducer reducer, Node *x, int axes) {
     REQUIRE(axes >= 0 && axes <= x->shape.rank && accumulates(x->dtype));
     Node reduce = {.kind = NODE_REDUCE,

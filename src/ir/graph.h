@@ -22,6 +22,7 @@ typedef enum NodeKind {
     NODE_RESHAPE, /* args[0] in row-major order, where that merges axes and so is no view. */
     NODE_CONCAT,  /* Its arguments end to end along `axis`. */
     NODE_GATHER,  /* args[0] at the places on its last `axes` axes that the other arguments give. */
+    NODE_SCATTER, /* `reducer` over the writes to each place of its last axis: see ir_scatter. */
     NODE_REDUCE,  /* `reducer` over the last `axes` axes of args[0]. */
     NODE_SCAN,    /* Inclusive `reducer` along `axis`. */
     NODE_CONTRACT,  /* The sum of args[0] * args[1], of one shape, over their last `axes` axes. */
@@ -37,6 +38,8 @@ typedef struct Node Node;
  * the BOOL scalar UNSAFE is true, its value is that of the contraction of the DIRECT pair, which
  * sums over all their axes past the node's own. */
 enum { CONTRACT_A, CONTRACT_B, CONTRACT_DIRECT_A, CONTRACT_DIRECT_B, CONTRACT_UNSAFE };
+
+enum { SCATTER_VALUES, SCATTER_PLACES };
 
 enum { MAX_STATES = 8, MAX_GATES = 8, MAX_FEEDS = 16 };
 
@@ -139,6 +142,15 @@ Node *ir_concat(Graph *graph, Node *const *parts, int count, int axis);
 /* x[i..., indices[0][i...], indices[1][i...]...], where each index is I64 and has the shape of x's
  * leading axes. One outside its axis is taken as 0, so refusing it is left to a Check. */
 Node *ir_gather(Graph *graph, Node *x, Node *const *indices, int axes);
+
+/* result[i..., p] is the sum or the maximum, in row-major order of w, of the values[i..., w...]
+ * whose places[i..., w...] is p. There are `axes` axes of w. Sums start from -0, and maxima from
+ * -1. A write outside 0 to extent - 1 is dropped. */
+Node *ir_scatter(Graph *graph, Reducer reducer, Node *values, Node *places, int axes,
+                 int64_t extent);
+
+/* What such a scatter leaves where nothing is written. */
+Scalar scatter_start(Reducer reducer, DType dtype);
 
 /* These three take BOOL (max and min only), I64, F32 or F64: the type that they accumulate in. */
 Node *ir_reduce(Graph *graph, Reducer reducer, Node *x, int axes);

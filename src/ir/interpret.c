@@ -214,6 +214,23 @@ static void run_reduce(Interpreter *interpreter, const Node *node, Scalar *out) 
     }
 }
 
+static void run_scatter(Interpreter *interpreter, const Node *node, Scalar *out) {
+    const Scalar *values = values_of(interpreter, node->args[SCATTER_VALUES]);
+    const Scalar *places = values_of(interpreter, node->args[SCATTER_PLACES]);
+    const int64_t count = node_elements(node), extent = node->shape.dim[node->shape.rank - 1];
+    const int64_t all_writes = node_elements(node->args[0]), writes = all_writes / (count / extent);
+    for (int64_t i = 0; i < count; i++)
+        out[i] = scatter_start(node->reducer, node->dtype);
+    for (int64_t i = 0; i < all_writes; i++) {
+        if (places[i].integer < 0 || places[i].integer >= extent)
+            continue;
+        Scalar *total = &out[i / writes * extent + places[i].integer];
+        *total = combine(node->reducer, node->dtype, *total, values[i]);
+    }
+    for (int64_t i = 0; i < count; i++)
+        out[i] = fit(out[i], node->dtype);
+}
+
 static void run_scan(Interpreter *interpreter, const Node *node, Scalar *out) {
     const Scalar *x = values_of(interpreter, node->args[0]);
     const int64_t count = node_elements(node), step = row_major(&node->shape).step[node->axis];
@@ -381,6 +398,7 @@ static Scalar *run_node(Interpreter *interpreter, const Node *node) {
     case NODE_CONCAT: run_concat(interpreter, node, out); break;
     case NODE_GATHER: run_gather(interpreter, node, out); break;
     case NODE_REDUCE: run_reduce(interpreter, node, out); break;
+    case NODE_SCATTER: run_scatter(interpreter, node, out); break;
     case NODE_SCAN: run_scan(interpreter, node, out); break;
     case NODE_CONTRACT: run_contract(interpreter, node, out); break;
     case NODE_ATTENTION: run_attention(interpreter, node, out); break;

@@ -11,11 +11,14 @@
 #include <inttypes.h>
 
 static const char *const kind_names[] = {
-    [NODE_INPUT] = "input",       [NODE_CONST] = "const",   [NODE_IOTA] = "iota",
-    [NODE_MAP] = "map",           [NODE_VIEW] = "view",     [NODE_RESHAPE] = "reshape",
-    [NODE_CONCAT] = "concat",     [NODE_REDUCE] = "reduce", [NODE_SCAN] = "scan",
-    [NODE_CONTRACT] = "contract", [NODE_LOOP] = "loop",     [NODE_RESULT] = "result",
-    [NODE_PARAM] = "param",       [NODE_GATHER] = "gather", [NODE_ATTENTION] = "attention",
+    [NODE_INPUT] = "input",     [NODE_CONST] = "const",
+    [NODE_IOTA] = "iota",       [NODE_MAP] = "map",
+    [NODE_VIEW] = "view",       [NODE_RESHAPE] = "reshape",
+    [NODE_CONCAT] = "concat",   [NODE_REDUCE] = "reduce",
+    [NODE_SCAN] = "scan",       [NODE_CONTRACT] = "contract",
+    [NODE_LOOP] = "loop",       [NODE_RESULT] = "result",
+    [NODE_PARAM] = "param",     [NODE_GATHER] = "gather",
+    [NODE_SCATTER] = "scatter", [NODE_ATTENTION] = "attention",
 };
 
 static void print_value(Text *text, const Node *node) {
@@ -81,6 +84,7 @@ static void print_node(Text *text, const Node *node) {
     case NODE_CONST: print_value(text, node); break;
     case NODE_VIEW: print_view(text, node); break;
     case NODE_CONCAT: text_add(text, " along %d", node->axis); break;
+    case NODE_SCATTER:
     case NODE_REDUCE: text_add(text, " %s", reducer_name(node->reducer)); break;
     case NODE_SCAN: text_add(text, " %s along %d", reducer_name(node->reducer), node->axis); break;
     case NODE_CONTRACT: text_add(text, "%s", node->tf32 ? " tf32" : ""); break;

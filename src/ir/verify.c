@@ -53,6 +53,16 @@ static void verify_concat(const Node *node) {
     RULE(extent == node->shape.dim[node->axis]);
 }
 
+static void verify_scatter(const Node *node) {
+    RULE(node->arg_count == 2 && (node->reducer == REDUCE_SUM || node->reducer == REDUCE_MAX));
+    const Node *values = node->args[SCATTER_VALUES], *places = node->args[SCATTER_PLACES];
+    RULE(values->dtype == node->dtype && node->dtype != BOOL);
+    RULE(places->dtype == I64 && shape_equal(&places->shape, &values->shape));
+    Shape others = node->shape;
+    others.rank--;
+    RULE(values->shape.rank == others.rank + node->axes && starts_with(&values->shape, &others));
+}
+
 static void verify_gather(const Node *node) {
     RULE(node->axes > 0 && node->arg_count == 1 + node->axes);
     const Node *source = node->args[0];
@@ -159,6 +169,7 @@ static void verify_node(const Graph *graph, const Node *node, Arena *arena) {
         RULE(node_elements(node->args[0]) == node_elements(node));
         break;
     case NODE_CONCAT: verify_concat(node); break;
+    case NODE_SCATTER: verify_scatter(node); break;
     case NODE_GATHER: verify_gather(node); break;
     case NODE_REDUCE:
         RULE(node->arg_count == 1 && node->args[0]->shape.rank == node->shape.rank + node->axes);

@@ -89,10 +89,15 @@ static Node *log_sigmoid(const Call *call, Node *const *x) {
     return sub(g, minimum(g, x[0], like(g, x[0], 0)), ir_unary(g, OP_LOG1P, decay));
 }
 
-/* Its second result serves only PyTorch's gradient kernel. */
+/* The second result is what PyTorch's gradient kernel expects: exp(-|x|), or nothing on CUDA. */
 static Value lower_log_sigmoid_forward(const Call *call) {
-    Node *result = lower_pointwise(call).tensor;
-    return tensors_value(call->graph, &result, 1);
+    Graph *g = call->graph;
+    Node *result = lower_pointwise(call).tensor, *x = widened(g, call->arg[0].tensor);
+    Node *decay = ir_unary(g, OP_EXP, ir_unary(g, OP_NEG, ir_unary(g, OP_ABS, x)));
+    Node *results[] = {result, call->options->device == BALUN_CUDA
+                                   ? ir_full(g, result->dtype, SHAPE(0), 0)
+                                   : ir_cast(g, decay, result->dtype)};
+    return tensors_value(g, results, COUNT_OF(results));
 }
 
 static Node *silu(const Call *call, Node *const *x) {

@@ -19,6 +19,8 @@ const OperatorTable operator_tables[] = {
     {"Writes through indices", scatter_operators},
     {"Losses", loss_operators},
     {"Attention", attention_operators},
+    {"Gradients of pools", pool_gradient_operators},
+    {"Other gradients", gradient_operators},
     {"Recurrent layers", rnn_operators},
     {"Recurrent cells", recurrent_operators},
     {0},
@@ -131,4 +133,10 @@ void call_bind(Call *call, const char *name, const Value *arguments, int count) 
     if (!forms.length)
         fail(BALUN_UNSUPPORTED, "Balun has no lowering for this operator");
     fail(BALUN_INVALID, "the arguments must be %s", forms.chars);
+}
+
+Value apply_operator(const Call *caller, const char *name, const Value *arguments, int count) {
+    Call call = {caller->graph, caller->options};
+    call_bind(&call, name, arguments, count);
+    return call.row->lower(&call);
 }

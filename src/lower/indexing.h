@@ -30,4 +30,11 @@ Selection selection_by(const Call *call, const Node *x, const Value *indices, in
 /* The selection by one vector or scalar of indices along `dim`. */
 Selection selection_along(const Call *call, const Node *x, int64_t dim, Node *index, int flags);
 
+/* The axes of `shape` from `first` on, filled with 0, 1, 2... in row-major order. */
+Node *numbered_from(Graph *graph, Shape shape, int first);
+
+/* A tensor of `shape` whose every element is the sum of the `values` that name it. They have its
+ * `outer` leading axes, and `places` has their shape and numbers the elements past those axes. */
+Node *sums_by_place(const Call *call, Node *values, Node *places, Shape shape, int outer);
+
 #endif

@@ -106,9 +106,9 @@ static Node *lower_input(const Lowering *lowering, const Term *term) {
 }
 
 static Value lower_call(const Lowering *lowering, const Term *term) {
-    Call call = {lowering->graph, lowering->options};
-    call_bind(&call, term->word, part_values(lowering, term), term->count);
-    const Value result = call.row->lower(&call);
+    const Value result = (is_foreach(term->word) ? lower_foreach : apply_operator)(
+        &(Call){lowering->graph, lowering->options}, term->word, part_values(lowering, term),
+        term->count);
     if (result.tensor)
         check_shape(&result.tensor->shape);
     return result;

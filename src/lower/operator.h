@@ -9,7 +9,7 @@
 
 /* With these limits no index arithmetic overflows. */
 #define MAX_ELEMENTS (INT64_C(1) << 40)
-enum { MAX_WINDOW = 1 << 22, MAX_PARAMETERS = 10 };
+enum { MAX_WINDOW = 1 << 22, MAX_PARAMETERS = 11 };
 
 typedef enum ValueKind {
     VALUE_NONE,
@@ -62,10 +62,10 @@ struct Operator {
 
 /* Each ends with a null name. */
 extern const Operator pointwise_operators[], recurrent_operators[], rnn_operators[],
-    activation_operators[], view_operators[], assembly_operators[], fill_operators[],
-    reduction_operators[], norm_operators[], matmul_operators[], convolution_operators[],
-    pool_operators[], index_operators[], scatter_operators[], loss_operators[],
-    attention_operators[];
+    gradient_operators[], pool_gradient_operators[], activation_operators[], view_operators[],
+    assembly_operators[], fill_operators[], reduction_operators[], norm_operators[],
+    matmul_operators[], convolution_operators[], pool_operators[], index_operators[],
+    scatter_operators[], loss_operators[], attention_operators[];
 
 typedef struct OperatorTable {
     const char *title; /* In docs/operators.md. */
@@ -76,6 +76,13 @@ extern const OperatorTable operator_tables[]; /* All of those, then one with no 
 
 /* Finds the row and fills in the rest of `call`. */
 void call_bind(Call *call, const char *name, const Value *arguments, int count);
+
+/* Lowers another operator, for a row that is made of it. */
+Value apply_operator(const Call *caller, const char *name, const Value *arguments, int count);
+
+/* The _foreach_ operators have no rows, since each stands for another operator's. */
+bool is_foreach(const char *name);
+Value lower_foreach(const Call *caller, const char *name, const Value *arguments, int count);
 
 /* ---- Values, and checks that fail as invalid. ---- */
 

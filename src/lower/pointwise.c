@@ -163,6 +163,10 @@ static Node *fraction(const Call *call, Node *const *x) {
     return sub(call->graph, x[0], ir_unary(call->graph, OP_TRUNC, x[0]));
 }
 
+static Node *multiply_and_add(const Call *call, Node *const *x) {
+    return ir_ternary(call->graph, OP_FMA, x[0], x[1], x[2]);
+}
+
 /* From the nearer end, so that weights of 0 and 1 give the ends exactly. */
 static Node *interpolate(const Call *call, Node *const *x) {
     Graph *g = call->graph;
@@ -372,6 +376,7 @@ const Operator pointwise_operators[] = {
     {"remainder", BINARY, 0, NO_BOOL, floored_remainder},
     {"fmod", BINARY, OP_REM},
     {"addcmul", WITH_VALUE, OP_MUL, NO_BOOL, accumulate},
+    {"fma", "Operand a, Operand b, Operand c", lower_pointwise, 0, FLOAT_ONLY, multiply_and_add},
     {"addcdiv", WITH_VALUE, OP_DIV, FLOAT_ONLY, accumulate},
     {"lerp", "Tensor self, Tensor end, Operand weight", lower_pointwise, 0, FLOAT_ONLY,
      interpolate},

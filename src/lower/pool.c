@@ -1,20 +1,10 @@
 /* A pool is a reduce over one view with the axes [outer..., windows..., taps...]. In every row,
  * `variant` is the number of spatial axes. */
+#include "lower/pool.h"
+
 #include "lower/formula.h"
-#include "lower/window.h"
 
 #include <math.h>
-
-typedef struct Pool {
-    Graph *graph;
-    Node *x;
-    int spatial, outer;
-    Window window[MAX_SPATIAL];
-    /* By window along each axis: the first element that it covers, and the one past its last. */
-    Node *start[MAX_SPATIAL], *end[MAX_SPATIAL];
-    bool masked[MAX_SPATIAL]; /* Whether some taps lie in the input but outside those bounds. */
-    Shape result;
-} Pool;
 
 static Pool pool_of(const Call *call) {
     Node *x = call->arg[0].tensor;
@@ -30,8 +20,7 @@ static int64_t extent_of(const Pool *pool, int axis) {
     return pool->x->shape.dim[pool->outer + axis];
 }
 
-/* For the rows that start (self, kernel_size, stride, padding). */
-static Pool sliding_pool(const Call *call, const Value *dilation, bool overhang) {
+Pool sliding_pool(const Call *call, const Value *dilation, bool overhang) {
     Graph *g = call->graph;
     Pool pool = pool_of(call);
     const Value *stride = call->arg[2].count ? &call->arg[2] : &call->arg[1];
@@ -55,7 +44,7 @@ static Pool sliding_pool(const Call *call, const Value *dilation, bool overhang)
 /* Window i covers floor(i * extent / count) up to ceil((i + 1) * extent / count). Where that is
  * not affine, it is masked out of a wider window that is: 7 into 3 has the windows 0..3, 2..5 and
  * 4..7, at a stride of 2. */
-static Pool adaptive_pool(const Call *call) {
+Pool adaptive_pool(const Call *call) {
     Graph *g = call->graph;
     Pool pool = pool_of(call);
     for (int i = 0; i < pool.spatial; i++) {
@@ -94,8 +83,7 @@ static Node *windows_of(const Pool *pool, double fill) {
     return windows;
 }
 
-/* How many elements each window covers; a constant unless that differs among them. */
-static Node *divisor_of(const Pool *pool, bool counts_padding) {
+Node *divisor_of(const Pool *pool, bool counts_padding) {
     Graph *g = pool->graph;
     Shape plane = {0};
     for (int i = 0; i < pool->spatial; i++)

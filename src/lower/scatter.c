@@ -1,12 +1,13 @@
-/* Writing through tensors of indices, turned around: each element of the result searches the
- * writes for those that hit it. That needs no atomics, and where writes collide the last one wins
- * or they add up in a fixed order. But it costs elements times writes, so many writes are declined.
- */
+/* Writing through tensors of indices. Where writes collide the last one wins, or they add up in a
+ * fixed order. Many writes are a scatter. A few are turned around, so that they fuse like a map:
+ * each element of the result searches the writes for those that hit it. */
 #include "lower/formula.h"
 #include "lower/indexing.h"
 
-/* The comparisons that a search may take: for each element of the result, or else in all. */
-enum { SEARCH_PER_ELEMENT = 16, SMALL_SEARCH = 1 << 16 };
+enum {
+    SEARCH_PER_ELEMENT = 4, /* The comparisons that a search may take. */
+    MOST_WRITES_ON_CUDA = 1 << 15,
+};
 
 enum { REPLACE, ACCUMULATE };
 
@@ -17,12 +18,66 @@ typedef struct Writes {
     Axes placed;
 } Writes;
 
-static void demand_cheap(const Node *base, double places, int64_t writes) {
-    const double search = places * (double)writes;
-    if (search > SMALL_SEARCH && search > SEARCH_PER_ELEMENT * (double)node_elements(base))
+static void demand_summable(const Node *base, int mode) {
+    if (mode == ACCUMULATE && base->dtype == BOOL)
+        fail(BALUN_UNSUPPORTED, "bools are not accumulated");
+}
+
+static bool search_is_cheap(const Node *base, double places, int64_t writes) {
+    return places * (double)writes <= SEARCH_PER_ELEMENT * (double)node_elements(base);
+}
+
+Node *numbered_from(Graph *g, Shape shape, int first) {
+    Shape inner = {0};
+    for (int axis = first; axis < shape.rank; axis++)
+        shape_append(&inner, shape.dim[axis]);
+    return ir_reshape(g, ir_iota(g, shape_elements(&inner)), inner);
+}
+
+static Node *scattered(const Call *call, Reducer reducer, Node *values, Node *places, Shape shape,
+                       int outer) {
+    const Axes writes = axes_range(outer, values->shape.rank);
+    if (call->options->device == BALUN_CUDA &&
+        axes_extent(writes, &values->shape) > MOST_WRITES_ON_CUDA)
         fail(BALUN_UNSUPPORTED,
-             "searching %lld writes for each element would be slower than PyTorch",
-             (long long)writes);
+             "each thread would go through over %d writes, and PyTorch's atomics are faster",
+             MOST_WRITES_ON_CUDA);
+    Node *flat = ir_scatter(call->graph, reducer, values, places, writes.count,
+                            axes_extent(axes_range(outer, shape.rank), &shape));
+    return ir_reshape(call->graph, flat, shape);
+}
+
+Node *sums_by_place(const Call *call, Node *values, Node *places, Shape shape, int outer) {
+    return plus(call->graph, scattered(call, REDUCE_SUM, values, places, shape, outer), 0);
+}
+
+/* `base` after writes to its `indexed` axes, whose elements `places` numbers. `values` has the
+ * other axes first, and then the axes of the writes. `places` broadcasts to it. */
+static Node *after_scatter(const Call *call, Node *base, Axes indexed, Node *values, Node *places,
+                           int mode) {
+    Graph *g = call->graph;
+    const Axes others = axes_without(axes_range(0, base->shape.rank), indexed);
+    const Axes order = axes_joined(others, indexed);
+    const Shape shape = ir_permute(g, base, order)->shape;
+    if (mode == ACCUMULATE) {
+        Node *sums = scattered(call, REDUCE_SUM, widened(g, values),
+                               ir_broadcast(g, places, values->shape), shape, others.count);
+        return ir_cast(g, add(g, widened(g, base), ir_spread(g, sums, base->shape, order)),
+                       base->dtype);
+    }
+    /* Places that the other axes share are searched for their last write just once. */
+    const int shared = values->shape.rank - places->shape.rank;
+    Node *numbers = numbered_from(g, values->shape, others.count);
+    Shape searched = {0}, flat = values->shape;
+    for (int axis = shared; axis < shape.rank; axis++)
+        shape_append(&searched, shape.dim[axis]);
+    Node *last = scattered(call, REDUCE_MAX, ir_broadcast(g, numbers, places->shape), places,
+                           searched, others.count - shared);
+    last = ir_spread(g, ir_broadcast(g, last, shape), base->shape, order);
+    flat.rank = others.count;
+    shape_append(&flat, node_elements(numbers));
+    return where(g, is_negative(g, last), base,
+                 gathered(g, ir_reshape(g, values, flat), AXES(others.count), &last, others));
 }
 
 static Node *after_writes(Graph *g, Node *base, Writes writes, int mode) {
@@ -30,8 +85,6 @@ static Node *after_writes(Graph *g, Node *base, Writes writes, int mode) {
     Shape all = base->shape;
     shape_append(&all, writes.hits->shape.dim[searched]);
     if (mode == ACCUMULATE) {
-        if (base->dtype == BOOL)
-            fail(BALUN_UNSUPPORTED, "bools are not accumulated");
         Node *terms = ir_broadcast(g, widened(g, writes.values), all);
         Node *hits = ir_spread(g, writes.hits, all, axes_joined(writes.placed, AXES(rank)));
         Node *sum = ir_reduce(g, REDUCE_SUM, where(g, hits, terms, like(g, terms, 0)), 1);
@@ -48,13 +101,22 @@ static Node *after_writes(Graph *g, Node *base, Writes writes, int mode) {
 }
 
 /* base[selection] = values, or +=. */
-static Node *put(Graph *g, Node *base, const Selection *s, Node *values, int mode) {
+static Node *put(const Call *call, Node *base, const Selection *s, Node *values, int mode) {
+    Graph *g = call->graph;
     if (!node_elements(base) || !shape_elements(&s->shape))
         return base;
     const int64_t count = node_elements(s->indices[0]);
     const Axes all = axes_range(0, base->shape.rank);
-    demand_cheap(base, (double)axes_extent(mode == ACCUMULATE ? all : s->indexed, &base->shape),
-                 count);
+    demand_summable(base, mode);
+    values = ir_permute(g, values, axes_joined(s->of_others, s->of_indices));
+    const int64_t places = axes_extent(mode == ACCUMULATE ? all : s->indexed, &base->shape);
+    if (!search_is_cheap(base, (double)places, count)) {
+        Node *place = s->indices[0];
+        for (int i = 1; i < s->indexed.count; i++)
+            place =
+                add(g, times(g, place, (double)base->shape.dim[s->indexed.axis[i]]), s->indices[i]);
+        return after_scatter(call, base, s->indexed, values, place, mode);
+    }
 
     Shape searched = {0}, arranged = base->shape;
     for (int i = 0; i < s->indexed.count; i++) {
@@ -69,7 +131,6 @@ static Node *put(Graph *g, Node *base, const Selection *s, Node *values, int mod
         Node *here = ir_binary(g, OP_EQ, index, positions(g, searched, i));
         hits = i ? both(g, hits, here) : here;
     }
-    values = ir_permute(g, values, axes_joined(s->of_others, s->of_indices));
     return after_writes(g, base, (Writes){hits, ir_reshape(g, values, arranged), s->indexed}, mode);
 }
 
@@ -101,7 +162,7 @@ static Value lower_index_put(const Call *call) {
         return tensor_value(filled_by_mask(call, first));
     const Selection s = selection_by(call, base, indices, call->row->flags);
     values = operand_as(g, &call->arg[2], base->dtype, s.shape);
-    return tensor_value(put(g, base, &s, values, call->arg[3].integer ? ACCUMULATE : REPLACE));
+    return tensor_value(put(call, base, &s, values, call->arg[3].integer ? ACCUMULATE : REPLACE));
 }
 
 /* For the rows (self, dim, index, source or value, alpha if any). */
@@ -116,7 +177,7 @@ static Value lower_put_along(const Call *call) {
         values = scaled(g, values, operand_as(g, &call->arg[4], values->dtype, s.shape));
     }
     return tensor_value(
-        ir_reshape(g, put(g, base, &s, values, call->row->variant), call->arg[0].tensor->shape));
+        ir_reshape(g, put(call, base, &s, values, call->row->variant), call->arg[0].tensor->shape));
 }
 
 /* `x` with the axis of writes moved to the end, and an axis of 1 in its place. Where it is shorter
@@ -148,16 +209,30 @@ static Value lower_scatter(const Call *call) {
                "the indices are longer than the input or the source on axis %d", i);
         values = ir_slice(g, values, i, 0, length, 1);
     }
-    demand_cheap(base, (double)node_elements(base), index->shape.dim[axis]);
+    demand_summable(base, call->row->variant);
     index = checked_index(call, index, base->shape.dim[axis], 0);
     if (!node_elements(base))
         return call->arg[0];
 
+    const int64_t count = index->shape.dim[axis];
+    index = writes_last(g, index, base, axis, (Scalar){.integer = -1});
+    values = writes_last(g, values, base, axis, (Scalar){0});
+    if (!search_is_cheap(base, (double)node_elements(base), count)) {
+        Shape shape = {0};
+        for (int i = 0; i <= rank; i++)
+            if (i != axis)
+                shape_append(&shape, index->shape.dim[i]);
+        return tensor_value(
+            ir_reshape(g,
+                       after_scatter(call, base, AXES(axis), ir_reshape(g, values, shape),
+                                     ir_reshape(g, index, shape), call->row->variant),
+                       call->arg[0].tensor->shape));
+    }
     Shape all = base->shape;
-    shape_append(&all, index->shape.dim[axis]);
-    index = ir_broadcast(g, writes_last(g, index, base, axis, (Scalar){.integer = -1}), all);
-    const Writes writes = {ir_binary(g, OP_EQ, index, positions(g, all, axis)),
-                           writes_last(g, values, base, axis, (Scalar){0}), axes_range(0, rank)};
+    shape_append(&all, count);
+    const Writes writes = {
+        ir_binary(g, OP_EQ, ir_broadcast(g, index, all), positions(g, all, axis)), values,
+        axes_range(0, rank)};
     return tensor_value(ir_reshape(g, after_writes(g, base, writes, call->row->variant),
                                    call->arg[0].tensor->shape));
 }

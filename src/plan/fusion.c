@@ -46,8 +46,9 @@ bool reduce_unrolls(const Node *node) {
 }
 
 static bool is_heavy(const Node *node) {
-    return node->kind == NODE_SCAN || node->kind == NODE_CONTRACT || node->kind == NODE_LOOP ||
-           node->kind == NODE_ATTENTION || (node->kind == NODE_REDUCE && !reduce_unrolls(node));
+    return node->kind == NODE_SCAN || node->kind == NODE_SCATTER || node->kind == NODE_CONTRACT ||
+           node->kind == NODE_LOOP || node->kind == NODE_ATTENTION ||
+           (node->kind == NODE_REDUCE && !reduce_unrolls(node));
 }
 
 static bool rearranges(const Node *node) {
@@ -192,6 +193,7 @@ const char *why_apart(const Fusion *fusion, const Node *reader, const Node *arg)
     case NODE_REDUCE: return "its reader, a reduce or pool, needs other elements of it";
     case NODE_SCAN: return "its reader, a scan, needs other elements of it";
     case NODE_CONTRACT: return "its reader, a contraction, needs other elements of it";
+    case NODE_SCATTER: return "its reader, a scatter, needs other elements of it";
     case NODE_GATHER: return "its reader, a gather, needs other elements of it";
     case NODE_ATTENTION: return "its reader, an attention, needs other elements of it";
     case NODE_LOOP: return "its reader, a loop, needs other elements of it";
@@ -212,6 +214,7 @@ const char *describe_root(Arena *arena, const Node *root) {
     case NODE_MAP: name = op_info(root->op)->name; break;
     case NODE_REDUCE: name = reducer_name(root->reducer); break;
     case NODE_CONCAT: name = "concat"; break;
+    case NODE_SCATTER: name = "scatter"; break;
     case NODE_GATHER: name = "gather"; break;
     case NODE_SCAN: name = "scan"; break;
     case NODE_CONTRACT: name = "contraction"; break;

@@ -36,6 +36,7 @@ typedef enum Family {
     FAMILY_LOOP,
     FAMILY_PASSES,
     FAMILY_ATTENTION,
+    FAMILY_SCATTER,
 } Family;
 
 enum { MOST_PASSES = 6 };

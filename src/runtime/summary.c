@@ -74,8 +74,8 @@ static void count_kernel(Census *census, Text *fused, const Kernel *kernel) {
 }
 
 static KernelSummary summarise(Arena *arena, Census *census, const Kernel *kernel) {
-    static const char *const families[] = {"map",  "reduce", "scan",     "contract",
-                                           "loop", "reduce", "attention"};
+    static const char *const families[] = {"map",  "reduce", "scan",      "contract",
+                                           "loop", "reduce", "attention", "scatter"};
     Text fused = {.arena = arena};
     census->bytes = 0;
     if (kernel->lead)

@@ -50,6 +50,9 @@ const CudaProgram cuda_programs[] = {
     {"embedding", ON_BOTH("map"),
      "input table: f32[50000, 1024]\ninput tokens: i64[8, 2048]\noutput embedding(table, "
      "tokens)\n"},
+    {"embedding_gradient", ON_BOTH("scatter"),
+     "input slope: f32[8, 2048, 1024]\ninput tokens: i64[8, 2048]\n"
+     "output embedding_dense_backward(slope, tokens, 50000, -1, false)\n"},
     {"column_maxima", ON_BOTH("reduce across columns"),
      "input x: f32[16384, 4096]\nfound = max(x, 0)\noutput found.0\noutput found.1\n"},
     {"softmax", ON_BOTH("passes along rows, in registers"),

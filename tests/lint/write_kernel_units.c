@@ -72,6 +72,7 @@ static void add_cpu_work(Case *c) {
                          build_reduce(graph, axis ? REDUCE_ARGMAX : REDUCE_MOMENTS, x, AXES(axis)),
                          0));
     }
+    add_output(c, ir_scatter(graph, REDUCE_SUM, x, random_input(c, I64, x->shape), 1, 40));
     add_output(c, ir_result(graph, build_loop(c, CELL_LSTM, SHAPE(4, 3, 40), false), 0));
 }
 
