@@ -43,6 +43,11 @@ void arena_release(Arena *arena);
         (list).items[(list).count++] = pushed_;                                                    \
     } while (0)
 
+/* Appends zeroed items until there are at least `length`. */
+#define EXTEND(arena, list, length)                                                                \
+    while ((list).count < (length))                                                                \
+    PUSH(arena, list, (__typeof__(*(list).items)){0})
+
 /* Makes room for one more item. */
 void *arena_grow(Arena *arena, void *items, int count, int *capacity, size_t size);
 

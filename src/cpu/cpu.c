@@ -3,7 +3,7 @@
 
 #include "cpu/compiler.h"
 #include "cpu/schedule.h"
-#include "cpu/threads.h"
+#include "cpu/turns.h"
 
 #include <dlfcn.h>
 #include <stdlib.h>
@@ -57,29 +57,10 @@ static void *load(Backend *backend, Arena *arena, const Launch *launch, const ch
     return entry;
 }
 
-typedef void KernelEntry(const uint64_t *args, const Team *team);
-
-typedef struct Call {
-    const Step *steps;
-    char *const *buffers;
-} Call;
-
-static int useful_threads(const void *call, int step) {
-    return (int)((const Call *)call)->steps[step].launch.geometry[GEOMETRY_THREADS];
-}
-
-static void enter_step(const void *context, int number, const Team *team) {
-    const Call *call = context;
-    const Step *step = &call->steps[number];
-    uint64_t args[launch_words(&step->launch)];
-    launch_arguments(&step->launch, call->buffers, args);
-    ((KernelEntry *)step->function)(args, team);
-}
-
 static void run(Backend *backend, const Step *steps, int count, char *const *buffers,
                 void *stream) {
     (void)backend, (void)stream;
-    threads_run(&(Sequence){&(Call){steps, buffers}, count, useful_threads, enter_step});
+    cpu_run_steps(steps, count, buffers);
 }
 
 static void *allocate(Backend *backend, Arena *arena, int64_t bytes) {
@@ -97,9 +78,10 @@ static void *allocate(Backend *backend, Arena *arena, int64_t bytes) {
 Backend *cpu_backend(Arena *arena) {
     CpuBackend *cpu = NEW(arena, CpuBackend);
     cpu->target = host_target();
+    const Caches caches = {cpu->target.threads, cpu->target.l2_bytes, cpu->target.l3_bytes};
     cpu->backend = (Backend){.target = cpu->target.isa->name,
                              .synchronous = true,
-                             .judge = {cpu_objection, &cpu->target},
+                             .judge = {cpu_objection, &cpu->target, caches},
                              .schedule = schedule_kernel,
                              .open_toolchain = open_toolchain,
                              .compile = compile,

@@ -18,6 +18,11 @@ Scheduler scheduler_start(const Target *target, Schedule *schedule, const Kernel
     Emitter *emitter = emitter_start(schedule, kernel);
     emitter->largest_index = INT64_MAX; /* Narrower indices gain nothing here. */
     emitter->ignores_width = true;
+    if (kernel->bands && kernel->bands->workers > 1) {
+        Target *one_core = arena_copy(schedule->plan->arena, target, sizeof *target);
+        one_core->threads = 1;
+        target = one_core;
+    }
     return (Scheduler){target, target->isa->lanes, kernel, schedule->plan->graph, emitter, 1};
 }
 
@@ -64,9 +69,12 @@ static bool worth_streaming(const Scheduler *s) {
     int64_t bytes = 0;
     for (int i = 0; i < s->kernel->stores.count; i++) {
         const Store *store = &s->kernel->stores.items[i];
-        if (store->place.buffer < s->graph->inputs.count)
+        const Buffer *buffer = &s->emitter->schedule->plan->buffers.items[store->place.buffer];
+        if (store->place.buffer < s->graph->inputs.count ||
+            (buffer->is_private && buffer->bytes < STREAMING_BYTES))
             return false;
-        bytes += node_elements(store->node) * dtype_size(store->node->dtype);
+        bytes += node_elements(store->node) * dtype_size(store->node->dtype) *
+                 (buffer->slides ? bands_total(s->kernel->bands) : 1);
     }
     return bytes >= STREAMING_BYTES;
 }

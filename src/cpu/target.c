@@ -54,9 +54,13 @@ static const InstructionSet *chosen_instruction_set(void) {
 Target host_target(void) {
     /* The system reports 0 where it does not know. The cap keeps scratch memory small. */
     const int64_t l2_bytes = sysconf(_SC_LEVEL2_CACHE_SIZE);
-    return (Target){
+    Target target = {
         .isa = chosen_instruction_set(),
         .l2_bytes = l2_bytes > 0 ? min_of(max_of(l2_bytes, 256 << 10), 2 << 20) : 512 << 10,
         .threads = (int)max_of(processor_count(), threads_available()),
     };
+    /* The third level may be that of a whole socket, which other programs use too. */
+    const int64_t l3_share = sysconf(_SC_LEVEL3_CACHE_SIZE) / 2 / target.threads;
+    target.l3_bytes = target.threads * min_of(max_of(l3_share, target.l2_bytes), 8 << 20);
+    return target;
 }

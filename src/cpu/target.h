@@ -14,6 +14,7 @@ typedef struct InstructionSet {
 typedef struct Target {
     const InstructionSet *isa;
     int64_t l2_bytes; /* Of one core. */
+    int64_t l3_bytes; /* What all cores together can count on. */
     int threads;      /* The most that a launch may use; each has its own scratch memory. */
 } Target;
 

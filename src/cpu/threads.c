@@ -96,7 +96,8 @@ static void barrier(void) {
 static void take_part(Job *job, int rank, int size) {
     const Sequence *sequence = job->sequence;
     Counter *const sets[] = {job->claimed, job->claimed + size};
-    my_barrier = &job->barrier, my_spins = job->spins;
+    if (size > 1) /* A thread may run a job alone in the middle of its team's. */
+        my_barrier = &job->barrier, my_spins = job->spins;
     for (int i = 0; i < sequence->count; i++) {
         if (i && size > 1)
             meet(&job->between_kernels, size, true);

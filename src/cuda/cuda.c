@@ -189,11 +189,13 @@ Backend *cuda_backend(Arena *arena, int ordinal) {
     cuda->gpu.multiprocessors = tuned(&cuda->gpu, "multiprocessors", cuda->gpu.multiprocessors);
     cuda->launcher = launcher_create(arena);
     cuda_check(driver->cuDevicePrimaryCtxRetain(&cuda->context, device), "open the device");
+    const Caches caches = {.shared_bytes = 64 << 20,
+                           .objection = "a band that fits a GPU's cache is too short a launch"};
     cuda->base =
         (Backend){.target = formatted(arena, "sm_%d%s", capability, cuda->gpu.hopper ? "a" : ""),
                   .device_index = ordinal,
                   .loop_weight_bytes = cuda_loop_capacity(&cuda->gpu),
-                  .judge = {cuda_objection, &cuda->gpu},
+                  .judge = {cuda_objection, &cuda->gpu, caches},
                   .schedule = schedule_kernel,
                   .open_toolchain = open_toolchain,
                   .compile = compile,

@@ -39,7 +39,8 @@ struct Backend {
     /* The entry point in a binary, which has other bytes after it. `arena` owns the handles. */
     void *(*load)(Backend *backend, Arena *arena, const Launch *launch, const char *path);
 
-    /* Runs or enqueues steps. An operand is at buffers[buffer] + offset. Re-entrant. */
+    /* Runs or enqueues steps. An operand is at buffers[buffer] + offset. Re-entrant.
+     * Steps that take turns on bands come in one call. */
     void (*run)(Backend *backend, const Step *steps, int count, char *const *buffers, void *stream);
 
     /* The device's memory, aligned as a temporary is, which `arena` owns. */

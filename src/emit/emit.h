@@ -23,7 +23,15 @@ typedef struct Operand {
     int buffer;
     int64_t offset; /* Bytes. */
     bool written;
+    int64_t advance[BAND_LEVELS], worker_stride; /* Further bytes, in a launch that repeats. */
 } Operand;
+
+/* A launch's part in a stretch of kernels that run in bands. All zero outside one. */
+typedef struct Turn {
+    int stretch; /* The same for all its launches. */
+    Bands bands;
+    bool repeats; /* If not, it runs once, ahead of those that do. */
+} Turn;
 
 typedef struct Launch {
     const char *variant; /* For people: "scan, a block per row". */
@@ -34,6 +42,7 @@ typedef struct Launch {
         *sizes; /* What follows the pointers in Args, one for each of the source's slots. */
     int kernel; /* Its position in the plan. */
     int64_t geometry[4]; /* The back end's own. */
+    Turn turn;
 } Launch;
 
 typedef struct Schedule {

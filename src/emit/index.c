@@ -38,6 +38,9 @@ static void add_term(Index *sum, Term term) {
 }
 
 static void add_multiple(Index *sum, const Index *index, int64_t factor) {
+    const Interval range = index_range(index);
+    if ((double)magnitude(factor) * (double)max_of(-range.low, range.high) > 0x1p60)
+        fail(BALUN_UNSUPPORTED, "a chain of reshapes needs indices of over 60 bits");
     sum->offset += factor * index->offset;
     for (int i = 0; i < index->count; i++)
         add_term(sum, (Term){index->term[i].variable, factor * index->term[i].factor});

@@ -13,6 +13,8 @@ enum {
     LONGEST_UNROLLED_REDUCE = 16,
     MOST_INLINED_PARTS = 8,
     LARGEST_EXPRESSION = 160, /* Nodes. Bounds compile time, and recursion in the emitter. */
+    MOST_QUOTIENTS = 8,       /* In one index. Each may be spelled out in all that follow it. */
+    LEAST_PART_RUN = 16,      /* Elements of a concat's part that lie side by side. */
     MEMORY_TRIP_COST = 32,    /* In the units of OpInfo.cost. */
     CONTRACTION_TILE = 128,   /* How many products one fetch of an operand element serves. */
 };
@@ -23,6 +25,8 @@ typedef struct Tally {
     double rereads; /* How often one reader fetches each element. */
     double spread;  /* How many times a view repeats it, or a map of it. */
     bool wanted;    /* By the caller. */
+    bool is_part;   /* Of a concat. */
+    int quotients;  /* That reshapes add to an index, since memory or since the root. */
     Node *last;     /* The last root that it depends on; itself, for a root. */
     int depth;      /* Of a root. */
     int64_t cost,
@@ -58,8 +62,10 @@ static bool rearranges(const Node *node) {
 /* A reader of a view counts as a reader of what it views. */
 static void count_reads(Tally *tally, const Node *reader) {
     const Tally *own = &tally[reader->id];
-    for (int i = 0; i < reader->arg_count; i++)
+    for (int i = 0; i < reader->arg_count; i++) {
         tally[reader->args[i]->id].uses++;
+        tally[reader->args[i]->id].is_part |= reader->kind == NODE_CONCAT;
+    }
     /* The direct operands of a guarded contraction, and what only they need, are seldom read. */
     for (int i = 0; (own->readers || own->wanted) && i < reader->arg_count; i++) {
         if (is_direct_operand(reader, i))
@@ -107,10 +113,47 @@ static bool can_be_shared_out(const Fuser *fuser, const Node *node) {
     return any;
 }
 
+/* Whether its kernel can store a part in the concat instead of elsewhere. */
+static bool is_made_in_place(const Fuser *fuser, const Node *part) {
+    if (!fuser->fusion[part->id].root || fuser->tally[part->id].wanted)
+        return false;
+    while (rearranges(part) && has_one_use(fuser, part->args[0]))
+        part = part->args[0];
+    return !rearranges(part);
+}
+
+/* Readers then load one tensor rather than choose among several. A concat that grows into another
+ * is worth a copy of its first parts, which the larger ones inherit. */
+static bool is_better_stored(const Fuser *fuser, const Node *node) {
+    if (node->kind != NODE_CONCAT)
+        return false;
+    int in_place = 0;
+    for (int i = 0; i < node->arg_count; i++) {
+        const Shape *shape = &node->args[i]->shape;
+        if (node->axis && axes_extent(axes_range(node->axis, shape->rank), shape) < LEAST_PART_RUN)
+            return false;
+        in_place += is_made_in_place(fuser, node->args[i]);
+    }
+    const Tally *tally = &fuser->tally[node->id];
+    return in_place == node->arg_count || (in_place && tally->is_part && tally->uses > 1);
+}
+
+/* A run of n axes takes n - 1 divisions to tell apart. Each reshape also multiplies the factors
+ * of an index, so it counts for two at least. */
+static int quotients_of(const Node *node) {
+    Axes from, to;
+    int quotients = 0, from_axis = 0, to_axis = 0;
+    while (node->kind == NODE_RESHAPE &&
+           next_reshape_run(&node->args[0]->shape, &from_axis, &from, &node->shape, &to_axis, &to))
+        quotients += (int)max_of(from.count, to.count) - 1;
+    return quotients == 1 ? 2 : quotients;
+}
+
 static void make_root(Fuser *fuser, Node *node) {
     Tally *tally = &fuser->tally[node->id];
     tally->depth = tally->last ? fuser->tally[tally->last->id].depth + 1 : 1;
     tally->last = node;
+    tally->quotients = 0;
     const Node in_order = {.kind = NODE_PARAM, .dtype = F32, .shape = node->shape, .index = -1};
     Fusion *fusion = &fuser->fusion[node->id];
     fusion->root = node;
@@ -130,6 +173,7 @@ static bool join_epilogue(Fuser *fuser, Node *node) {
     if (node->kind != NODE_MAP && node->kind != NODE_RESULT && !node_is_bijective(node) && !crops)
         return false;
     Node *arrangement = NULL;
+    int quotients = 0;
     for (int i = 0; i < node->arg_count; i++) {
         const Fusion *arg = &fuser->fusion[node->args[i]->id];
         if (fuser->tally[node->args[i]->id].last != root)
@@ -137,13 +181,16 @@ static bool join_epilogue(Fuser *fuser, Node *node) {
         if (arg->root != root || (arrangement && arg->arrangement != arrangement))
             return false;
         arrangement = arg->arrangement;
+        quotients = fuser->tally[node->args[i]->id].quotients + quotients_of(node);
     }
     const int64_t size = fuser->tally[root->id].size + fuser->tally[node->id].size - 1;
     Fusion *fusion = &fuser->fusion[node->id];
-    fusion->oversized = size > 2 * (int64_t)LARGEST_EXPRESSION && node->kind != NODE_RESULT;
+    fusion->oversized = (size > 2 * (int64_t)LARGEST_EXPRESSION && node->kind != NODE_RESULT) ||
+                        quotients > MOST_QUOTIENTS;
     if (fusion->oversized)
         return false;
     fuser->tally[root->id].size = size;
+    fuser->tally[node->id].quotients = quotients;
     if (rearranges(node))
         arrangement = ir_with_args(fuser->graph, node, &arrangement);
     fusion->root = root;
@@ -161,7 +208,10 @@ static void add_up_arguments(Fuser *fuser, const Node *node) {
         tally->last = later_root(fuser, tally->last, arg->last);
         tally->cost += (in_memory ? 0 : arg->cost) + (node->kind == NODE_CONCAT ? 2 : 0);
         tally->size += in_memory ? 1 : arg->size;
+        if (!in_memory || rearranges(node->args[i])) /* What is stored is what that views. */
+            tally->quotients = (int)max_of(tally->quotients, arg->quotients);
     }
+    tally->quotients += quotients_of(node);
     if (reduce_unrolls(node)) {
         tally->cost = (tally->cost + 1) * reduced_length(node);
         tally->size *= min_of(reduced_length(node), 4); /* The copies add no depth. */
@@ -175,6 +225,8 @@ static const char *why_stored(const Node *node, const Tally *tally) {
         return NULL; /* A broadcast can be far larger than memory. */
     if (tally->size > LARGEST_EXPRESSION)
         return "its expression has grown too large";
+    if (node->kind == NODE_RESHAPE && tally->quotients >= MOST_QUOTIENTS)
+        return "it has been reshaped too often";
     if (rearranges(node))
         return NULL;
     /* Past a few rereads the tensor is small beside its reader, and a launch is what it costs. */
@@ -234,7 +286,7 @@ static void fuse_node(Fuser *fuser, Node *node) {
     fuser->fusion[node->id].awaited = tally->last;
     fuser->fusion[node->id].wanted = tally->wanted;
     /* A short reduce that is spread back over its rows can become a pass, and be computed once. */
-    if (is_heavy(node) || can_be_shared_out(fuser, node) ||
+    if (is_heavy(node) || can_be_shared_out(fuser, node) || is_better_stored(fuser, node) ||
         (reduce_unrolls(node) && tally->spread == (double)reduced_length(node))) {
         fuser->tally[node->id].size = 1;
         make_root(fuser, node);

@@ -10,6 +10,7 @@
 #include "base/integers.h"
 #include "ir/view.h"
 #include "plan/fusion.h"
+#include "plan/reads.h"
 #include "plan/row_map.h"
 
 #include <string.h>
@@ -26,32 +27,13 @@ typedef struct Merger {
     int64_t rows, elements;
 } Merger;
 
-static void mark_reads(Merger *merger, const Node *node, int position) {
-    if (merger->seen_by[node->id] == merger->walk)
-        return;
-    merger->seen_by[node->id] = merger->walk;
-    const Place *place = plan_place(merger->plan, node);
-    if (place)
-        merger->last_reader[place->buffer] = position;
-    for (int i = 0; !place && i < node->arg_count; i++)
-        mark_reads(merger, node->args[i], position);
-}
-
 static void find_last_readers(Merger *merger) {
+    Reads reads = {merger->plan};
     for (int position = 0; position < merger->plan->kernels.count; position++) {
-        const Kernel *kernel = merger->plan->kernels.items[position];
-        merger->walk++;
-        for (int member = 0; member < kernel->epilogue.count; member++)
-            for (int i = 0; i < kernel->epilogue.items[member]->arg_count; i++)
-                mark_reads(merger, kernel->epilogue.items[member]->args[i], position);
+        find_reads(&reads, merger->plan->kernels.items[position]);
+        for (int i = 0; i < reads.buffers.count; i++)
+            merger->last_reader[reads.buffers.items[i]] = position;
     }
-}
-
-static bool updates_input(const Plan *plan, const Kernel *kernel) {
-    for (int i = 0; i < kernel->stores.count; i++)
-        if (kernel->stores.items[i].place.buffer < plan->graph->inputs.count)
-            return true;
-    return false;
 }
 
 static const RowMap *set_map(Merger *merger, const Node *node, RowMap map) {
@@ -93,7 +75,7 @@ static bool needs_chain(Merger *merger, const Kernel *kernel) {
 
 static bool can_be_pass(const Plan *plan, const Kernel *kernel) {
     const Node *root = kernel->root;
-    if (kernel->condition || updates_input(plan, kernel))
+    if (kernel->condition || kernel_updates_input(plan, kernel))
         return false;
     if (root->kind != NODE_REDUCE)
         return kernel->family == FAMILY_MAP;
@@ -174,9 +156,11 @@ static int grow_chain(Merger *merger, int first) {
                                merger->chain.count < MOST_PASSES;
          next++) {
         kernel = plan->kernels.items[next];
+        if (kernel->bands != plan->kernels.items[first]->bands)
+            break;
         const Node *root = kernel->root;
         const bool suits = can_be_pass(plan, kernel);
-        if (!needs_chain(merger, kernel) && !updates_input(plan, kernel) &&
+        if (!needs_chain(merger, kernel) && !kernel_updates_input(plan, kernel) &&
             !(suits && reduces_same_rows(merger, root)))
             continue;
         if (!suits)
@@ -212,7 +196,8 @@ static bool covers(const Plan *plan, const Node *node, const Node *tensor) {
 /* Whether a map can be the prologue of the chain that comes right after it. */
 static bool can_lead(const Merger *merger, const Kernel *map) {
     const Plan *plan = merger->plan;
-    if (map->family != FAMILY_MAP || map->stores.count != 1 || updates_input(plan, map))
+    if (map->family != FAMILY_MAP || map->stores.count != 1 ||
+        map->bands != merger->chain.items[0].kernel->bands || kernel_updates_input(plan, map))
         return false;
     const Store *store = map->stores.items;
     const bool fills_buffer = plan->buffers.items[store->place.buffer].bytes ==
@@ -221,9 +206,9 @@ static bool can_lead(const Merger *merger, const Kernel *map) {
 }
 
 static bool is_needed_after(const Merger *merger, const Store *store, int last) {
-    const Graph *graph = merger->plan->graph;
-    const int first_temporary = graph->inputs.count + graph->outputs.count + graph->checks.count;
-    return store->place.buffer < first_temporary || merger->last_reader[store->place.buffer] > last;
+    const int buffer = store->place.buffer;
+    return buffer < plan_first_temporary(merger->plan) ||
+           merger->plan->buffers.items[buffer].slides || merger->last_reader[buffer] > last;
 }
 
 /* Results that only the chain reads stay out of memory. */
@@ -234,6 +219,7 @@ static Kernel *merged_kernel(const Merger *merger, const Kernel *lead, int last)
     merged->work = merger->chain.items[0].kernel->root;
     merged->root = merged->work->args[0];
     merged->lead = lead;
+    merged->bands = merger->chain.items[0].kernel->bands;
     merged->stores_lead = lead && is_needed_after(merger, lead->stores.items, last);
     if (merged->stores_lead)
         PUSH(plan->arena, merged->stores, lead->stores.items[0]);

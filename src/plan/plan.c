@@ -4,6 +4,7 @@
 #include "base/integers.h"
 #include "base/text.h"
 #include "ir/view.h"
+#include "plan/bands.h"
 #include "plan/fusion.h"
 #include "plan/layout.h"
 #include "plan/passes.h"
@@ -39,6 +40,13 @@ int plan_add_buffer(Plan *plan, int64_t bytes) {
 bool kernel_writes(const Kernel *kernel, int buffer) {
     for (int i = 0; i < kernel->stores.count; i++)
         if (kernel->stores.items[i].place.buffer == buffer)
+            return true;
+    return false;
+}
+
+bool kernel_updates_input(const Plan *plan, const Kernel *kernel) {
+    for (int i = 0; i < kernel->stores.count; i++)
+        if (kernel->stores.items[i].place.buffer < plan->graph->inputs.count)
             return true;
     return false;
 }
@@ -212,7 +220,7 @@ static void place_parts(Planner *planner, Node *concat) {
     int64_t start = 0;
     for (int i = 0; i < concat->arg_count; i++) {
         Node *part = concat->args[i];
-        if (producer(planner, part))
+        if (producer(planner, part) || planner->fusion[part->id].piecewise)
             place_node(planner, part, place_of_part(planner->plan, concat, start), NULL);
         start += part->shape.dim[concat->axis];
     }
@@ -237,7 +245,7 @@ static void place_nodes(Planner *planner) {
         REQUIRE(kernel);
         PUSH(plan->arena, kernel->stores, (Store){failed, {plan_add_buffer(plan, 1)}});
     }
-    for (int id = 0; id < plan->planned_nodes; id++)
+    for (int id = plan->planned_nodes - 1; id >= 0; id--) /* A concat may lie in a later one. */
         if (planner->fusion[id].piecewise)
             place_parts(planner, graph->nodes.items[id]);
     place_shared_nodes(planner);
@@ -398,8 +406,10 @@ static void add_kernels(Planner *planner, Node *root) {
     note_declined(plan, planner->groups[root->id].kernel);
     int64_t start = 0;
     for (int i = 0; i < root->arg_count; i++) {
-        if (!producer(planner, root->args[i]))
-            add_copy_kernel(plan, root->args[i], place_of_part(plan, root, start));
+        const Place slot = place_of_part(plan, root, start), *own = plan_place(plan, root->args[i]);
+        if (!producer(planner, root->args[i]) &&
+            !(own && own->buffer == slot.buffer && own->layout.offset == slot.layout.offset))
+            add_copy_kernel(plan, root->args[i], slot);
         start += root->args[i]->shape.dim[root->axis];
     }
 }
@@ -517,6 +527,7 @@ Plan *plan_graph(Graph *graph, Judge judge) {
     for (int i = 0; i < graph->updates.count; i++)
         order_groups_for(&planner, graph->updates.items[i].node);
     list_kernels(&planner);
+    run_in_bands(plan, &judge.caches);
     merge_passes(plan, judge);
     for (int i = 0; i < plan->kernels.count; i++)
         note_declined(plan, plan->kernels.items[i]);

@@ -8,11 +8,41 @@
 
 #include "ir/graph.h"
 
+/* Of `units`, such as images, a band has `units_each`. The last one ends with them, and so may
+ * overlap the one before. */
+typedef struct BandLevel {
+    int64_t units, units_each;
+} BandLevel;
+
+enum { BAND_LEVELS = 2 };
+
+/* Neighbouring kernels that all do one band of their work, and then all the next (bands.c). */
+typedef struct Bands {
+    BandLevel level[BAND_LEVELS]; /* The second cuts each band of the first. */
+    int workers; /* If several, each is one thread with bands and private buffers of its own. */
+} Bands;
+
+static inline int64_t band_count(BandLevel level) {
+    return (level.units + level.units_each - 1) / level.units_each;
+}
+
+static inline bool band_overlaps(BandLevel level) {
+    return level.units % level.units_each != 0;
+}
+
+static inline int64_t bands_total(const Bands *bands) {
+    return bands ? band_count(bands->level[0]) * band_count(bands->level[1]) : 1;
+}
+
 /* Buffers are numbered: the graph's inputs, its outputs, an alarm for each of its checks, then
  * temporaries in the workspace. To store a true value to an alarm is to raise it. */
 typedef struct Buffer {
     int64_t bytes;
     int alignment;
+    bool is_private; /* A temporary that holds one band. */
+    bool slides;     /* Whether it is only the current band's part of the buffer `slides_over`. */
+    int slides_over;
+    int64_t advance[BAND_LEVELS]; /* Bytes for each unit. */
 } Buffer;
 
 enum { TEMPORARY_ALIGNMENT = 256 };
@@ -66,6 +96,7 @@ typedef struct Kernel {
     const struct Kernel *lead; /* A map whose one stored node the passes compute, not load. */
     bool stores_lead;          /* Whether the first pass stores that node too. */
     const char *reason;        /* For a map that the caller did not ask for: why it is a kernel. */
+    const Bands *bands;        /* If set, the kernel describes the first band of its work. */
 } Kernel;
 
 static inline const Node *pass_domain(const Kernel *kernel) {
@@ -83,10 +114,17 @@ typedef struct Plan {
     int planned_nodes;
 } Plan;
 
-/* A back end's say on a kernel of several passes: why it would rather run them apart, or NULL. */
+typedef struct Caches {
+    int cores;                        /* 0 if no kernels are to run in bands. */
+    int64_t core_bytes, shared_bytes; /* What stays in one core's own cache, and in that of all. */
+    const char *objection;            /* Why not, for the notes. */
+} Caches;
+
+/* A back end's say. On a kernel of several passes: why it would rather run them apart, or NULL. */
 typedef struct Judge {
     const char *(*objection)(const void *context, Plan *plan, const Kernel *kernel);
     const void *context;
+    Caches caches;
 } Judge;
 
 Plan *plan_graph(Graph *graph, Judge judge);
@@ -110,6 +148,8 @@ static inline bool plan_is_alarm(const Plan *plan, int buffer) {
     const int check = buffer - plan->graph->inputs.count - plan->graph->outputs.count;
     return check >= 0 && check < plan->graph->checks.count;
 }
+
+bool kernel_updates_input(const Plan *plan, const Kernel *kernel);
 
 /* A new temporary, alive from the first launch that names it to the last. */
 int plan_add_buffer(Plan *plan, int64_t bytes);

@@ -34,5 +34,6 @@ void batch_contractions(Graph *graph);
 void extremes_with_positions(Graph *graph);
 void simplify_maps(Graph *graph);
 void average_before_contracting(Graph *graph);
+void nest_concats(Graph *graph);
 
 #endif

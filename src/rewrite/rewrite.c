@@ -14,5 +14,6 @@ void rewrite_graph(Graph *graph, int64_t loop_weight_bytes) {
     average_before_contracting(graph);
     extremes_with_positions(graph);
     simplify_maps(graph);
+    nest_concats(graph);
     graph_verify(graph);
 }

@@ -1,6 +1,7 @@
 #include "runtime/executable.h"
 
 #include "runtime/frozen.h"
+#include "runtime/repeat.h"
 #include "runtime/summary.h"
 #include "runtime/workspace.h"
 
@@ -23,6 +24,7 @@ Schedule *schedule_graph(Graph *graph, Backend *backend) {
         for (int i = first; i < schedule->launches.count; i++)
             schedule->launches.items[i].kernel = kernel;
     }
+    repeat_launches(schedule);
     if (plan->buffers.count > MOST_BUFFERS)
         fail(BALUN_UNSUPPORTED, "the graph needs %d tensors in memory, and the limit is %d",
              plan->buffers.count, MOST_BUFFERS);

@@ -45,7 +45,7 @@ static void find_early_launches(Freezer *f) {
         again = false;
         for (int i = 0; i < launches; i++) {
             const Launch *launch = &f->steps[i].launch;
-            bool late = false;
+            bool late = f->early[i] && launch->turn.repeats;
             for (int slot = 0; f->early[i] && slot < launch->operand_count; slot++)
                 late |= changes[launch->operands[slot].buffer];
             for (int slot = 0; late && slot < launch->operand_count; slot++) {

@@ -89,10 +89,13 @@ static KernelSummary summarise(Arena *arena, Census *census, const Kernel *kerne
         if (!plan_is_alarm(census->plan, kernel->stores.items[i].place.buffer))
             census->bytes += node_elements(stored) * dtype_size(stored->dtype);
     }
+    if (kernel->bands)
+        text_add(&fused, "%sin %lld bands", fused.length ? "; " : "",
+                 (long long)bands_total(kernel->bands));
     return (KernelSummary){.family = families[kernel->family],
                            .fused = text_string(&fused),
-                           .flops = count_flops(kernel),
-                           .bytes = census->bytes,
+                           .flops = count_flops(kernel) * bands_total(kernel->bands),
+                           .bytes = census->bytes * bands_total(kernel->bands),
                            .tf32 = kernel->root->tf32,
                            .conditional = kernel->condition};
 }

@@ -1,7 +1,14 @@
 /* Runs a case through a back end. */
+#include "cpu/cpu.h"
 #include "harness.h"
 
 #include <string.h>
+
+Backend *cpu_with_tiny_caches(Arena *arena) {
+    Backend *backend = cpu_backend(arena);
+    backend->judge.caches = (Caches){.cores = 3, .core_bytes = 512, .shared_bytes = 8192};
+    return backend;
+}
 
 Executable *compile_for_device(Case *c, const Device *device) {
     graph_verify(c->graph);

@@ -112,6 +112,9 @@ typedef struct Device {
     void (*download)(void *to, const void *from, size_t bytes); /* Waits for the kernels. */
 } Device;
 
+/* A CPU on which tensors of a few kilobytes run in bands, with up to three workers. */
+Backend *cpu_with_tiny_caches(Arena *arena);
+
 /* Compiles the graph as it is, without rewriting. */
 Executable *compile_for_device(Case *c, const Device *device);
 

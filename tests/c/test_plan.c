@@ -1,6 +1,7 @@
 /* What the planner stores, and what it says of the fusions that it declines. */
 #include "builders.h"
 #include "cpu/cpu.h"
+#include "runtime/workspace.h"
 
 static const Device cpu = {cpu_backend};
 
@@ -80,8 +81,57 @@ static void test_temporaries_follow_the_image(void) {
     EXPECT(channel_stride_between(planar, channels_last, 1) == 49);
 }
 
+/* As in a dense block: each step reads all that came before it, and adds a part. */
+static void check_growing_concat(bool nested) {
+    enum { STEPS = 10 };
+    Case *c = case_start("a concat that grows%s", nested ? ", nested" : "");
+    Node *parts[STEPS + 1] = {random_input(c, F32, SHAPE(3, 2, 20))}, *all = parts[0];
+    for (int i = 1; i <= STEPS; i++) {
+        Node *sums = build_reduce(c->graph, REDUCE_MAX, all, AXES(0, 2));
+        Node *peak = build_spread_back(c->graph, ir_reduce(c->graph, REDUCE_MIN, sums, 1),
+                                       parts[0]->shape, AXES(0, 1, 2));
+        parts[i] = ir_scan(c->graph, REDUCE_MAX, ir_binary(c->graph, OP_ADD, parts[0], peak), 2);
+        all = nested ? ir_concat(c->graph, (Node *[]){all, parts[i]}, 2, 1)
+                     : ir_concat(c->graph, parts, i + 1, 1);
+    }
+    add_output(c, all);
+    check_rewrite(c);
+    EXPECT(has_note(c, "only the new part"));
+    const Plan *plan = plan_graph(c->graph, cpu_backend(c->arena)->judge);
+    int stores = 0;
+    for (int i = 0; i < plan->kernels.count; i++)
+        for (int at = 0; at < plan->kernels.items[i]->stores.count; at++)
+            stores += plan->kernels.items[i]->stores.items[at].node->shape.rank == 3;
+    EXPECT(stores == STEPS + 1);
+    check_on_device(c, &cpu, NULL);
+}
+
+static void test_concats_are_written_in_place(void) {
+    check_growing_concat(false);
+    check_growing_concat(true);
+}
+
+static void test_long_chains_of_reshapes(void) {
+    Case *c = case_start("reshapes whose factors do not divide");
+    Node *x = ir_scan(c->graph, REDUCE_SUM, random_input(c, F32, SHAPE(6, 35)), 1);
+    for (int i = 0; i < 100; i++)
+        x = ir_permute(c->graph, ir_reshape(c->graph, x, i % 2 ? SHAPE(10, 21) : SHAPE(14, 15)),
+                       AXES(1, 0));
+    add_output(c, x);
+    check_on_device(c, &cpu, NULL);
+}
+
+/* Placed in order of time, the second would leave a gap that the third cannot use. */
+static void test_workspace_leaves_no_gap(void) {
+    Tenant tenants[] = {{1024, 0, 1}, {256, 1, 40}, {2048, 40, 41}, {256, 41, 42}};
+    EXPECT(place_tenants(case_start("tenants")->arena, tenants, 4) == 2048 + 256);
+    for (const Tenant *a = tenants; a < tenants + 3; a++)
+        EXPECT(a->offset + a->bytes <= a[1].offset || a[1].offset + a[1].bytes <= a->offset);
+}
+
 int main(int argc, char **argv) {
-    return RUN_TESTS(argc, argv, TEST(test_declined_fusions_are_noted),
-                     TEST(test_temporaries_follow_the_image),
-                     TEST(test_cheap_functions_are_not_stored));
+    return RUN_TESTS(
+        argc, argv, TEST(test_declined_fusions_are_noted), TEST(test_temporaries_follow_the_image),
+        TEST(test_cheap_functions_are_not_stored), TEST(test_concats_are_written_in_place),
+        TEST(test_long_chains_of_reshapes), TEST(test_workspace_leaves_no_gap));
 }

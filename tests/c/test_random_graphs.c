@@ -472,6 +472,19 @@ static void test_passes_on_cuda(void) {
     check_pass_seeds(use_gpu(HOPPER, ""), 0, 6);
 }
 
+/* Most random graphs have no bands. Only those that do are worth compiling. */
+static void test_bands_on_the_cpu(void) {
+    const Device device = {.backend = cpu_with_tiny_caches};
+    for (int seed = setting("FIRST_SEED", 0), left = setting("SEEDS", 6); left > 0; seed++) {
+        Case *c = seed % 4 ? random_case(seed, false) : random_passes(seed);
+        plan_graph(c->graph, device.backend(c->arena)->judge);
+        if (!has_note(c, "bands, each"))
+            continue;
+        check_on_device(seed % 4 ? random_case(seed, false) : random_passes(seed), &device, NULL);
+        left--;
+    }
+}
+
 static void test_product_that_is_also_an_output(void) {
     Case *c = case_start("dot and product");
     Node *a = random_input(c, F32, SHAPE(40)), *b = random_input(c, F32, SHAPE(40));
@@ -483,5 +496,5 @@ static void test_product_that_is_also_an_output(void) {
 int main(int argc, char **argv) {
     return RUN_TESTS(argc, argv, TEST(test_rewrites_keep_the_answer), TEST(test_on_the_cpu),
                      TEST(test_on_cuda), TEST(test_passes_on_the_cpu), TEST(test_passes_on_cuda),
-                     TEST(test_product_that_is_also_an_output));
+                     TEST(test_bands_on_the_cpu), TEST(test_product_that_is_also_an_output));
 }

@@ -1,0 +1,100 @@
+/* Kernels that take turns on bands, on a CPU whose caches are taken to be tiny. */
+#include "builders.h"
+
+#include <math.h>
+
+static const Device cpu = {cpu_with_tiny_caches};
+
+static Node *convolved(Case *c, Shape image, int64_t filters, int64_t padding) {
+    return build_convolution(c->graph, random_input(c, F32, image),
+                             random_input(c, F32, SHAPE(filters, image.dim[1], 3, 3)),
+                             (WindowOptions){.padding = {padding, padding}});
+}
+
+static Node *pooled(Case *c, Node *x, int64_t size, int64_t stride) {
+    return build_pool(c->graph, REDUCE_MAX, x, size, size,
+                      (WindowOptions){.stride = {stride, stride}});
+}
+
+/* Of the last launch. The workspace must not have room for `whole`. */
+static Bands checked_bands(Case *c, const Node *whole) {
+    const Executable *executable = check_on_device(c, &cpu, NULL);
+    EXPECT(has_note(c, "fused: "));
+    EXPECT(executable->workspace_bytes < node_elements(whole) * 4);
+    return executable->steps[executable->step_count - 1].launch.turn.bands;
+}
+
+static void test_images_go_to_cores(void) {
+    Case *c = case_start("a padded convolution and its softmax");
+    Node *x = convolved(c, SHAPE(600, 1, 5, 20), 4, 1);
+    set_element(c, c->graph->inputs.items[0].node, 34, INFINITY);
+    add_output(c, build_softmax(c->graph, x, AXES(1)));
+    const Bands bands = checked_bands(c, x);
+    EXPECT(bands.workers == 3 && bands.level[0].units == 600);
+}
+
+static void test_last_band_overlaps(void) {
+    Case *c = case_start("a prime number of rows");
+    Node *x = build_matmul(c->graph, random_input(c, F32, SHAPE(2003, 2)),
+                           random_input(c, F32, SHAPE(2, 24)), false);
+    add_output(c, ir_scan(c->graph, REDUCE_SUM, x, 1));
+    EXPECT(band_overlaps(checked_bands(c, x).level[0]));
+}
+
+static void test_large_images_are_cut_into_strips(void) {
+    Case *c = case_start("a convolution and its pool");
+    Node *x = convolved(c, SHAPE(3, 1, 206, 18), 3, 0);
+    add_output(c, pooled(c, ir_unary(c->graph, OP_TANH, x), 2, 2));
+    const Bands bands = checked_bands(c, x);
+    EXPECT(bands.level[0].units == 3 && bands.level[1].units == 102);
+}
+
+static void test_windows_that_overlap_have_a_halo(void) {
+    Case *c = case_start("one image and a pool of 3 by 3");
+    Node *x = convolved(c, SHAPE(1, 1, 4003, 12), 4, 0);
+    add_output(c, pooled(c, x, 3, 2));
+    EXPECT(checked_bands(c, x).level[0].units == 2000);
+}
+
+static void test_statistics_of_each_image(void) {
+    Case *c = case_start("an instance norm between two convolutions");
+    Node *x = convolved(c, SHAPE(300, 1, 12, 12), 3, 1);
+    Node *filter = ir_unary(c->graph, OP_TANH, random_input(c, F32, SHAPE(2, 3, 3, 3)));
+    add_output(c, build_convolution(c->graph, build_standardised(c->graph, x, AXES(2, 3)), filter,
+                                    (WindowOptions){0}));
+    checked_bands(c, x);
+}
+
+static void expect_whole(Case *c, Node *output) {
+    add_output(c, output);
+    plan_graph(c->graph, cpu.backend(c->arena)->judge);
+    EXPECT(!has_note(c, "fused: "));
+}
+
+static void test_near_misses_stay_whole(void) {
+    Case *c = case_start("statistics of everything");
+    Node *x = convolved(c, SHAPE(64, 1, 12, 12), 3, 1);
+    expect_whole(c, build_standardised(c->graph, x, AXES(0, 1, 2, 3)));
+
+    c = case_start("one padded image");
+    expect_whole(
+        c, build_reduce(c->graph, REDUCE_MIN, convolved(c, SHAPE(1, 1, 400, 12), 20, 1), AXES(1)));
+
+    c = case_start("the position of each row");
+    x = build_matmul(c->graph, random_input(c, F32, SHAPE(2000, 2)),
+                     random_input(c, F32, SHAPE(2, 24)), false);
+    x = build_along(c->graph, OP_ADD, x, ir_cast(c->graph, ir_iota(c->graph, 2000), F32), 0);
+    expect_whole(c, ir_reduce(c->graph, REDUCE_MAX, x, 1));
+
+    c = case_start("weights that outweigh the temporary");
+    x = build_matmul(c->graph, random_input(c, F32, SHAPE(64, 200)),
+                     random_input(c, F32, SHAPE(200, 200)), false);
+    expect_whole(c, ir_reduce(c->graph, REDUCE_MAX, x, 1));
+}
+
+int main(int argc, char **argv) {
+    return RUN_TESTS(argc, argv, TEST(test_images_go_to_cores), TEST(test_last_band_overlaps),
+                     TEST(test_large_images_are_cut_into_strips),
+                     TEST(test_windows_that_overlap_have_a_halo),
+                     TEST(test_statistics_of_each_image), TEST(test_near_misses_stay_whole));
+}
