@@ -82,6 +82,8 @@ class Partition:
             self.place(step)
 
     def assign(self, node: fx.Node) -> None:
+        if node.op == "get_attr":  # A constant is fetched where it is first used, and ends no run.
+            return
         if node.op != "call_function":
             self.steps.append(node)
         elif node.target is operator.getitem:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 from torch._ops import OpOverload
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils._pytree import tree_leaves
 
 from balun import _core
@@ -89,9 +90,31 @@ def literal(value: Any, refer: Callable[[fx.Node], str]) -> str:
     raise _core.Unsupported(f"it has an argument of type {type(value).__name__}")
 
 
+def only_restrides(node: fx.Node) -> bool:
+    """Whether it is an as_strided that moves no element, as ends an adaptive average pool."""
+    if node.target is not torch.ops.aten.as_strided.default:
+        return False
+    old, new = (
+        (
+            x.storage_offset(),
+            [
+                (n, 0 if statically_known_true(n == 1) else s)
+                for n, s in zip(x.shape, x.stride(), strict=True)
+            ],
+        )
+        for x in (node.all_input_nodes[0].meta["val"], node.meta["val"])
+    )
+    return len(old[1]) == len(new[1]) and all(
+        statically_known_true(a == b)
+        for a, b in zip(tree_leaves(old), tree_leaves(new), strict=True)
+    )
+
+
 def statement(node: fx.Node, name: str, refer: Callable[[fx.Node], str]) -> str:
     """The line that defines ``name`` as ``node``. ``refer`` spells the nodes that it uses."""
     target = node.target
+    if only_restrides(node):
+        return f"{name} = alias({refer(node.all_input_nodes[0])})"
     if target is torch.sym_sum:
         terms = [literal(term, refer) for term in tree_leaves(node.args)]
         return f"{name} = {' + '.join(terms)}"

@@ -19,6 +19,7 @@ const OperatorTable operator_tables[] = {
     {"Writes through indices", scatter_operators},
     {"Losses", loss_operators},
     {"Attention", attention_operators},
+    {"Transformer layers", transformer_operators},
     {"Gradients of pools", pool_gradient_operators},
     {"Other gradients", gradient_operators},
     {"Recurrent layers", rnn_operators},

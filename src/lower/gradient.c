@@ -6,9 +6,6 @@
 #include <math.h>
 #include <string.h>
 
-#define APPLY(call, name, ...)                                                                     \
-    apply_operator(call, name, (Value[]){__VA_ARGS__}, COUNT_OF(((Value[]){__VA_ARGS__}))).tensor
-
 /* ---- Convolutions ---- */
 
 enum {

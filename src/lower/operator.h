@@ -9,7 +9,7 @@
 
 /* With these limits no index arithmetic overflows. */
 #define MAX_ELEMENTS (INT64_C(1) << 40)
-enum { MAX_WINDOW = 1 << 22, MAX_PARAMETERS = 11 };
+enum { MAX_WINDOW = 1 << 22, MAX_PARAMETERS = 20 };
 
 typedef enum ValueKind {
     VALUE_NONE,
@@ -65,7 +65,7 @@ extern const Operator pointwise_operators[], recurrent_operators[], rnn_operator
     gradient_operators[], pool_gradient_operators[], activation_operators[], view_operators[],
     assembly_operators[], fill_operators[], reduction_operators[], norm_operators[],
     matmul_operators[], convolution_operators[], pool_operators[], index_operators[],
-    scatter_operators[], loss_operators[], attention_operators[];
+    scatter_operators[], loss_operators[], attention_operators[], transformer_operators[];
 
 typedef struct OperatorTable {
     const char *title; /* In docs/operators.md. */
@@ -79,6 +79,10 @@ void call_bind(Call *call, const char *name, const Value *arguments, int count);
 
 /* Lowers another operator, for a row that is made of it. */
 Value apply_operator(const Call *caller, const char *name, const Value *arguments, int count);
+
+/* The one tensor that it gives. */
+#define APPLY(call, name, ...)                                                                     \
+    apply_operator(call, name, (Value[]){__VA_ARGS__}, COUNT_OF(((Value[]){__VA_ARGS__}))).tensor
 
 /* The _foreach_ operators have no rows, since each stands for another operator's. */
 bool is_foreach(const char *name);

@@ -42,6 +42,19 @@ def test_unsupported_operator_runs_in_pytorch_between_segments():
     assert recording.compile_seconds > 0
 
 
+def test_constants_and_restriding_do_not_split_a_segment():
+    def f(x):
+        y = x.sin() * torch.tensor([1.0, 2.0, 3.0])
+        return F.adaptive_avg_pool1d(y.transpose(1, 2), 1).flatten(1) + 1
+
+    x = torch.randn(2, 5, 3)
+    with balun.record() as recording:
+        torch.testing.assert_close(interpreted(f)(x), f(x))
+    assert len(recording.segments) == 1
+    with pytest.raises(BackendCompilerFailed, match="as_strided"):
+        interpreted(lambda x: x.sin().as_strided((2, 5, 3), (1, 2, 10)) + 1)(x)
+
+
 def test_strict_names_the_operator():
     with pytest.raises(BackendCompilerFailed, match=r"cannot compile aten\.sort\.default"):
         interpreted(with_sort)(torch.randn(5, 3))
