@@ -11,6 +11,9 @@ class OutOfRange(Error, IndexError): ...
 def infer(text: str, device: str, sizes: dict[str, int], /) -> list[tuple[str, tuple[int, ...]]]:
     """Check a program, and return each output's element type and shape."""
 
+def session() -> object:
+    """What compiles share: kernels, and what is prepared from frozen inputs."""
+
 def compile(
     text: str,
     device: str,
@@ -22,8 +25,13 @@ def compile(
     tf32_matmul: bool = False,
     tf32_convolution: bool = False,
     sources: bool = False,
+    session: object = ...,
+    frozen: list[int] | None = None,
 ) -> tuple[object, int, str]:
-    """Compile for (strides, alignment) pairs: the executable, workspace bytes and JSON report."""
+    """Compile for (strides, alignment) pairs: the executable, workspace bytes and JSON report.
+
+    ``frozen`` has the address of each input that will not change while the session lasts, or 0.
+    """
 
 def use_tensor_type(tensor_type: type, /) -> None:
     """Name the class whose DLPack interface the functions below use, and share its threads."""
@@ -33,11 +41,13 @@ def dispatcher(
     prepare: Callable[[bytes, int, tuple[Any, ...]], Any],
     switches: Callable[[], int] | None,
     recordings: list[Any],
+    frozen: bytes,
     /,
 ) -> Callable[..., Any]:
     """A function that runs the cached specialisation for its arguments and the switches.
 
-    It asks ``prepare`` for one on a miss, and whenever there are recordings.
+    It asks ``prepare`` for one on a miss, and whenever there are recordings. ``frozen`` has
+    a byte for each argument, which is set if its address and version are part of the key.
     """
 
 def run_kernel(

@@ -1,6 +1,7 @@
 """The ``torch.compile`` backend: from Dynamo's graph to ATen graphs, and those to segments."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -71,7 +72,8 @@ def backend(
 ) -> Callable[..., Any]:
     chosen = Options.parse(mode, options or {})
     compiled: Callable[..., Any] = aot_autograd(
-        fw_compiler=partial(compile_graph, chosen),
+        inference_compiler=partial(compile_graph, chosen),
+        fw_compiler=partial(compile_graph, replace(chosen, freeze=False)),
         decompositions=DECOMPOSITIONS,
         keep_inference_input_mutations=True,
     )(module, examples)

@@ -13,6 +13,7 @@ MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-
 @dataclass(frozen=True)
 class Options:
     strict: bool = False  # Raise instead of running anything in PyTorch but random operators.
+    freeze: bool = False  # Prepare parameters and buffers once, in graphs without gradients.
     reference: bool = False  # Interpret CPU graphs slowly, with no rewrites or kernels.
 
     @classmethod
@@ -22,7 +23,7 @@ class Options:
         known = [field.name for field in fields(cls)]
         for name, value in options.items():
             if name not in known:
-                raise ValueError(f"unknown option {name!r}: Balun has {' and '.join(known)}")
+                raise ValueError(f"unknown option {name!r}: Balun has {', '.join(known)}")
             if not isinstance(value, bool):
                 raise ValueError(f"the option {name!r} must be True or False, not {value!r}")
         return cls(**options)

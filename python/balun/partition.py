@@ -19,6 +19,7 @@ from balun import _core
 from balun.options import Options
 from balun.recording import Fallback, active, compiling, note_fallbacks
 from balun.segment import Segment, dense_strides
+from balun.sessions import mark_frozen
 from balun.translate import UPDATE, Prober, traced_size
 
 
@@ -173,6 +174,8 @@ def move_literals(module: fx.GraphModule) -> None:
 def compile_graph(options: Options, module: fx.GraphModule, _: Any) -> Callable[[list[Any]], Any]:
     with compiling():
         move_literals(module)
+        if options.freeze:
+            mark_frozen(module.graph)
         partition = Partition(options, module.graph)
         forward = fx.GraphModule(module, partition.outer).forward
     fallbacks = partition.fallbacks

@@ -17,9 +17,9 @@ from torch._C._dynamo.guards import (  # type: ignore[attr-defined]
 
 from balun import _core, pool, recording
 from balun.options import Options
+from balun.sessions import Sessions, is_frozen
 from balun.translate import DTYPES, UPDATE, statement, traced_size
 
-MOST_SPECIALISATIONS = 128
 TF32_MATMUL, TF32_CONVOLUTION = 1, 2
 ALLOCATOR_ALIGNMENT = 64  # Bytes; the least that PyTorch's CPU and CUDA allocators give.
 
@@ -76,10 +76,16 @@ class Segment:
         self.nodes: list[fx.Node] = []
         self.inputs: list[fx.Node] = []
         self.outputs: list[fx.Node] = []
-        self.cache: dict[bytes, Specialisation] = {}
+        self.sessions = Sessions()
         self.lock = threading.Lock()
-        switches = cuda_switches if device.type == "cuda" else None
-        self.dispatch = _core.dispatcher(self.cache, self.prepare, switches, recording.active)
+
+    @cached_property
+    def dispatch(self) -> Callable[..., Any]:
+        switches = cuda_switches if self.device.type == "cuda" else None
+        frozen = bytes(map(is_frozen, self.inputs))
+        return _core.dispatcher(
+            self.sessions.cache, self.prepare, switches, recording.active, frozen
+        )
 
     def gather(self, floating: set[fx.Node]) -> None:
         """Take in the floating nodes that the segment uses. Whatever else it uses is an input."""
@@ -135,7 +141,9 @@ class Segment:
                 raise _core.Unsupported(f"{node} is not of the type that was traced")
         return sizes
 
-    def compile(self, arguments: tuple[Any, ...], switches: int, sources: bool) -> Specialisation:
+    def compile(
+        self, arguments: tuple[Any, ...], switches: int, sources: bool, session: object
+    ) -> Specialisation:
         on_cuda = self.device.type == "cuda"
         target = "reference" if self.options.reference and not on_cuda else self.device.type
         sizes = self.sizes_from(arguments)
@@ -145,17 +153,27 @@ class Segment:
         else:
             shapes = [tuple(map(traced_size, value.shape)) for value in traced]
         strides = list(map(dense_strides, shapes, traced))
-        tensors = [x for x in arguments if isinstance(x, torch.Tensor)]
+        tensors = {
+            node: x
+            for node, x in zip(self.inputs, arguments, strict=True)
+            if isinstance(x, torch.Tensor)
+        }
+        frozen = [x.data_ptr() if is_frozen(node) else 0 for node, x in tensors.items()]
         executable, workspace, report = _core.compile(
             self.text,
             target,
             sizes,
-            [(x.stride(), 16 if on_cuda and x.data_ptr() % 16 == 0 else 0) for x in tensors],
+            [
+                (x.stride(), 16 if on_cuda and x.data_ptr() % 16 == 0 else 0)
+                for x in tensors.values()
+            ],
             [(layout, ALLOCATOR_ALIGNMENT) for layout in strides],
             device_index=self.device.index or 0,
             tf32_matmul=bool(switches & TF32_MATMUL),
             tf32_convolution=bool(switches & TF32_CONVOLUTION),
             sources=sources,
+            session=session,
+            frozen=frozen if any(frozen) else None,
         )
         written = list(zip(shapes, strides, [value.dtype for value in traced], strict=True))
         written += [((workspace,), (1,), torch.uint8)] * bool(workspace)
@@ -176,17 +194,17 @@ class Segment:
         """Find or make the specialisation for a call, and tell any recordings of it."""
         sources = any(watcher.sources for watcher in recording.active)
         with self.lock:
-            found = self.cache.get(key)
+            found: Specialisation | None = self.sessions.cache.get(key)
             if found is None or (sources and found.report and not found.has_sources):
+                weights = [x for n, x in zip(self.inputs, arguments, strict=True) if is_frozen(n)]
                 with recording.compiling():
+                    session = self.sessions.for_weights(weights)
                     try:
-                        found = self.compile(arguments, switches, sources)
+                        found = self.compile(arguments, switches, sources, session.handle)
                     except _core.Unsupported as error:
                         fallback = self.options.allow(recording.Fallback("segment", str(error)))
                         found = Specialisation(self.in_pytorch(), fallback=fallback)
-                self.cache[key] = found
-                if len(self.cache) > MOST_SPECIALISATIONS:
-                    del self.cache[next(iter(self.cache))]
+                session.add(key, found)
         for watcher in recording.unseen_by((self, key)):
             if found.fallback:
                 watcher.fallbacks.append(found.fallback)

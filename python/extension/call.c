@@ -7,16 +7,17 @@
 #include "cpu/threads.h"
 
 /* The fields of a dispatcher's state and of a specialisation, which are both tuples. */
-enum { CACHE, PREPARE, SWITCHES, RECORDINGS };
+enum { CACHE, PREPARE, SWITCHES, RECORDINGS, FROZEN };
 enum { EXECUTABLE, ALLOCATORS, CUDA_INDEX };
 
 /* CUDA kernels gain much from knowing that they can load 16 bytes at once. */
 enum { CUDA_VECTOR_BYTES = 16 };
 
-enum { KEY_WORDS_PER_TENSOR = 2 + 2 * BALUN_MAX_RANK, FEW_BUFFERS = 32 };
+enum { KEY_WORDS_PER_TENSOR = 4 + 2 * BALUN_MAX_RANK, FEW_BUFFERS = 32 };
 
 static PyTypeObject *tensor_type;
 static const DLPackExchange *exchange;
+static PyObject *is_inference_name, *version_name;
 
 PyObject *core_use_tensor_type(PyObject *Py_UNUSED(module), PyObject *type) {
     PyObject *capsule = PyObject_GetAttrString(type, "__dlpack_c_exchange_api__");
@@ -29,6 +30,10 @@ PyObject *core_use_tensor_type(PyObject *Py_UNUSED(module), PyObject *type) {
         return PyErr_Format(PyExc_TypeError, "%R is no tensor type with DLPack 1's interface",
                             type);
     threads_share_openmp();
+    is_inference_name = PyUnicode_InternFromString("is_inference");
+    version_name = PyUnicode_InternFromString("_version");
+    if (!is_inference_name || !version_name)
+        return NULL;
     exchange = table;
     tensor_type = (PyTypeObject *)Py_NewRef(type);
     Py_RETURN_NONE;
@@ -83,7 +88,25 @@ static int64_t *add_argument(PyObject *argument, int64_t *key, void **inputs, in
     return key;
 }
 
-static PyObject *key_of(PyObject *arguments, long switches, void **inputs, int *input_count) {
+/* Appends what tells one frozen weight from another: its address and its version, which a tensor
+ * made in inference mode lacks. */
+static int64_t *add_identity(PyObject *weight, const void *address, int64_t *key) {
+    PyObject *inference = PyObject_CallMethodObjArgs(weight, is_inference_name, NULL);
+    if (!inference)
+        return NULL;
+    PyObject *version =
+        inference == Py_True ? PyLong_FromLong(0) : PyObject_GetAttr(weight, version_name);
+    Py_DECREF(inference);
+    if (!version)
+        return NULL;
+    *key++ = (int64_t)(uintptr_t)address;
+    *key++ = PyLong_AsLongLong(version);
+    Py_DECREF(version);
+    return key;
+}
+
+static PyObject *key_of(PyObject *state, PyObject *arguments, long switches, void **inputs,
+                        int *input_count) {
     int64_t few[(FEW_BUFFERS + 1) * KEY_WORDS_PER_TENSOR];
     const Py_ssize_t count = PyTuple_Size(arguments);
     int64_t *words = room_for(count + 1, sizeof(int64_t[KEY_WORDS_PER_TENSOR]), few);
@@ -91,8 +114,14 @@ static PyObject *key_of(PyObject *arguments, long switches, void **inputs, int *
         return NULL;
     int64_t *end = words;
     *end++ = switches;
-    for (Py_ssize_t i = 0; end && i < count; i++)
-        end = add_argument(PyTuple_GetItem(arguments, i), end, inputs, input_count);
+    PyObject *frozen = PyTuple_GetItem(state, FROZEN);
+    const char *roles = PyBytes_Size(frozen) == count ? PyBytes_AsString(frozen) : NULL;
+    for (Py_ssize_t i = 0; end && i < count; i++) {
+        PyObject *argument = PyTuple_GetItem(arguments, i);
+        end = add_argument(argument, end, inputs, input_count);
+        if (end && roles && roles[i] && is_tensor(argument))
+            end = add_identity(argument, inputs[*input_count - 1], end);
+    }
     PyObject *key =
         end ? PyBytes_FromStringAndSize((char *)words, (char *)end - (char *)words) : NULL;
     leave_room(words, few);
@@ -110,7 +139,7 @@ static PyObject *specialisation_for(PyObject *state, PyObject *arguments, void *
         if (switches == -1 && PyErr_Occurred())
             return NULL;
     }
-    PyObject *key = key_of(arguments, switches, inputs, input_count);
+    PyObject *key = key_of(state, arguments, switches, inputs, input_count);
     if (!key)
         return NULL;
     PyObject *found = Py_XNewRef(PyDict_GetItem(PyTuple_GetItem(state, CACHE), key));
@@ -202,9 +231,9 @@ static PyObject *dispatch(PyObject *state, PyObject *arguments) {
 
 PyObject *core_dispatcher(PyObject *module, PyObject *arguments) {
     static PyMethodDef definition = {"segment", dispatch, METH_VARARGS};
-    PyObject *cache, *prepare, *switches, *recordings;
-    if (!PyArg_ParseTuple(arguments, "O!OOO!", &PyDict_Type, &cache, &prepare, &switches,
-                          &PyList_Type, &recordings))
+    PyObject *cache, *prepare, *switches, *recordings, *frozen;
+    if (!PyArg_ParseTuple(arguments, "O!OOO!S", &PyDict_Type, &cache, &prepare, &switches,
+                          &PyList_Type, &recordings, &frozen))
         return NULL;
     PyObject *module_name = PyModule_GetNameObject(module);
     PyObject *function =

@@ -7,7 +7,7 @@
 /* The Python arguments, and what they come to. */
 typedef struct Request {
     const char *text, *device;
-    PyObject *sizes, *inputs, *outputs;
+    PyObject *sizes, *inputs, *outputs, *frozen;
     Arena arena;
     balun_program *program;
     balun_options options;
@@ -59,6 +59,15 @@ static const balun_layout *read_layouts(Arena *arena, PyObject *list, int count)
     return layouts;
 }
 
+static const void *const *read_addresses(Arena *arena, PyObject *list, int count) {
+    demand(PyList_Size(list) == count, "an address or 0 for each input");
+    const void **addresses = NEW_ARRAY(arena, const void *, count);
+    for (int i = 0; i < count; i++)
+        addresses[i] = PyLong_AsVoidPtr(PyList_GetItem(list, i));
+    demand(true, "integer addresses");
+    return addresses;
+}
+
 static void free_program(void *program) {
     balun_program_free(program);
 }
@@ -79,6 +88,8 @@ static void read_request(void *context) {
         request->options.inputs = read_layouts(arena, request->inputs, inputs);
         request->options.outputs = read_layouts(arena, request->outputs, outputs);
     }
+    if (request->frozen && request->frozen != Py_None)
+        request->options.frozen = read_addresses(arena, request->frozen, inputs);
 }
 
 static PyObject *type_as_tuple(const balun_type *type) {
@@ -114,18 +125,39 @@ static void free_executable(PyObject *capsule) {
     balun_executable_free(PyCapsule_GetPointer(capsule, EXECUTABLE_CAPSULE));
 }
 
+#define SESSION_CAPSULE "balun_session"
+
+static void free_session(PyObject *capsule) {
+    balun_session_free(PyCapsule_GetPointer(capsule, SESSION_CAPSULE));
+}
+
+PyObject *core_session(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(arguments)) {
+    balun_session *session;
+    const balun_status status = balun_session_create(&session);
+    if (status)
+        return raise_failure(status);
+    PyObject *capsule = PyCapsule_New(session, SESSION_CAPSULE, free_session);
+    if (!capsule)
+        balun_session_free(session);
+    return capsule;
+}
+
 PyObject *core_compile(PyObject *Py_UNUSED(module), PyObject *arguments, PyObject *keywords) {
-    static char *names[] = {
-        "text",        "device",           "sizes",   "inputs", "outputs", "device_index",
-        "tf32_matmul", "tf32_convolution", "sources", NULL};
+    static char *names[] = {"text",    "device",       "sizes",       "inputs",
+                            "outputs", "device_index", "tf32_matmul", "tf32_convolution",
+                            "sources", "session",      "frozen",      NULL};
     Request request = {0};
     int tf32_matmul = 0, tf32_convolution = 0, sources = 0;
-    if (!PyArg_ParseTupleAndKeywords(arguments, keywords, "ssO!O!O!|$ippp", names, &request.text,
+    PyObject *session = NULL;
+    if (!PyArg_ParseTupleAndKeywords(arguments, keywords, "ssO!O!O!|$ipppOO", names, &request.text,
                                      &request.device, &PyDict_Type, &request.sizes, &PyList_Type,
                                      &request.inputs, &PyList_Type, &request.outputs,
                                      &request.options.device_index, &tf32_matmul, &tf32_convolution,
-                                     &sources))
+                                     &sources, &session, &request.frozen))
         return NULL;
+    if (session && !(request.options.session = PyCapsule_GetPointer(session, SESSION_CAPSULE)))
+        return NULL;
+    request.options.sizes_vary = PyDict_Size(request.sizes) > 0;
     request.options.tf32_matmul = tf32_matmul;
     request.options.tf32_convolution = tf32_convolution;
     request.options.report_sources = sources;

@@ -14,6 +14,7 @@
 PyObject *raise_failure(balun_status status);
 
 PyObject *core_infer(PyObject *module, PyObject *arguments);
+PyObject *core_session(PyObject *module, PyObject *arguments);
 PyObject *core_compile(PyObject *module, PyObject *arguments, PyObject *keywords);
 
 PyObject *core_use_tensor_type(PyObject *module, PyObject *type);

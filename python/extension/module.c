@@ -38,6 +38,7 @@ static PyObject *advise_reclaimable(PyObject *Py_UNUSED(module), PyObject *argum
 
 static PyMethodDef functions[] = {
     {"infer", core_infer, METH_VARARGS},
+    {"session", core_session, METH_NOARGS},
     {"compile", (PyCFunction)(void (*)(void))core_compile, METH_VARARGS | METH_KEYWORDS},
     {"use_tensor_type", core_use_tensor_type, METH_O},
     {"dispatcher", core_dispatcher, METH_VARARGS},

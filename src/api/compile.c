@@ -1,5 +1,6 @@
 /* The way through the compiler: lower, verify, rewrite, then plan, emit and load. */
 #include "api/handles.h"
+#include "api/neighbour.h"
 #include "cpu/cpu.h"
 #include "cuda/cuda.h"
 #include "ir/inspect.h"
@@ -93,10 +94,15 @@ static Backend *rewritten(Arena *arena, Graph *graph, const balun_options *optio
 }
 
 static void generate_code(balun_executable *executable, Graph *graph,
-                          const balun_options *options) {
+                          const Compilation *compilation) {
+    const balun_options *options = &compilation->options;
     Arena *arena = &executable->arena;
-    const Executable *compiled = executable->compiled = executable_create(
-        arena, graph, rewritten(arena, graph, options), options->session, options->frozen);
+    Backend *backend = rewritten(arena, graph, options);
+    Schedule *schedule = schedule_graph(graph, backend);
+    if (options->session && options->sizes_vary && !session_knows(options->session, schedule))
+        expect_neighbour(compilation->handle, options, graph);
+    const Executable *compiled = executable->compiled =
+        executable_create(arena, schedule, backend, options->session, options->frozen);
     executable->description.kernel_count = compiled->kernel_count;
     /* With room to align it. */
     if (compiled->workspace_bytes)
@@ -127,7 +133,7 @@ static void compile(void *context) {
     if (interpreted)
         executable->reference = graph;
     else
-        generate_code(executable, graph, options);
+        generate_code(executable, graph, compilation);
     const char *report = report_json(&compilation->arena, program_of(compilation->handle), options,
                                      graph, executable->compiled, seconds_now() - start);
     executable->description.report = arena_copy(&executable->arena, report, strlen(report) + 1);

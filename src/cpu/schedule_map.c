@@ -15,8 +15,8 @@ void cpu_schedule_map(Scheduler *s) {
                    : runs_axes(best_runs(s, NULL, true, columns.outer));
     const int64_t tile_columns =
         even_block(columns.length, transposes ? LINE_FLOATS : STRIP_ELEMENTS, s->lanes);
-    CONSTANTS(s, {"ROWS", row_count}, {"COLUMNS", columns.length}, {"TILE_COLUMNS", tile_columns},
-              {"TILE_ROWS", transposes ? TRANSPOSED_ROWS : 1});
+    SIZES(s, {"ROWS", row_count}, {"COLUMNS", columns.length}, {"TILE_COLUMNS", tile_columns});
+    CONSTANTS(s, {"TILE_ROWS", transposes ? TRANSPOSED_ROWS : 1});
     const Frame frame = {{{"row", rows}, {"column", columns.inner}}, 1, s->lanes};
     emit_store_hook(s->emitter, "store", &frame);
     choose_threads(s, (double)(row_count * ceil_div(columns.length, s->lanes)) * store_cost(s));

@@ -76,24 +76,25 @@ static void pass_along_rows(Scheduler *s, const Passes *p) {
     const int64_t segments = p->length / p->along.length;
     const int64_t group = min_of(ceil_div(GROUP_ELEMENTS, p->length), GROUP_ROWS);
     const bool prefetches = comes_from_memory(s, NULL) && p->task_bytes <= s->target->l2_bytes / 4;
-    CONSTANTS(s, {"ROWS", p->rows}, {"SEGMENTS", segments}, {"LENGTH", p->along.length},
-              {"GROUP", group}, {"PREFETCH", prefetches});
+    SIZES(s, {"ROWS", p->rows}, {"SEGMENTS", segments}, {"LENGTH", p->along.length},
+          {"GROUP", group}, {"PREFETCH", prefetches});
     const Frame frame = {
         {{"row", p->kept}, {"column"}, {"segment", p->along.outer}, {"position", p->along.inner}},
         3,
         s->lanes};
     const int held = emit_sweep_hooks(s->emitter, &frame, (Holding){2, HOLDING_COST});
-    add_scratch(s, max_of(4 * group * segments * round_up(p->along.length, s->lanes) * held, 1),
-                s->threads);
+    add_sized_scratch(s,
+                      max_of(4 * group * segments * round_up(p->along.length, s->lanes) * held, 1),
+                      s->threads);
     add_launch(s, "passes, along rows", "passes_rows.c", streamed_run(s, p->along.length));
 }
 
 /* Even a plain load is held: columns are often a power of two apart, and evict each other. */
 static void pass_down_columns(Scheduler *s, const Passes *p) {
     const int64_t step = even_block(p->length, STEP_LENGTH, 1);
-    CONSTANTS(s, {"ROWS", p->rows / p->across.length}, {"COLUMNS", p->across.length},
-              {"SEGMENTS", 1}, {"LENGTH", p->length}, {"STRIP", p->strip}, {"STEP", step},
-              {"PREFETCH", comes_from_memory(s, NULL)});
+    SIZES(s, {"ROWS", p->rows / p->across.length}, {"COLUMNS", p->across.length}, {"SEGMENTS", 1},
+          {"LENGTH", p->length}, {"STRIP", p->strip}, {"STEP", step},
+          {"PREFETCH", comes_from_memory(s, NULL)});
     const Frame frame = {{{"row", p->across.outer},
                           {"column", p->across.inner},
                           {"segment"},
@@ -101,8 +102,8 @@ static void pass_down_columns(Scheduler *s, const Passes *p) {
                          1,
                          s->lanes};
     const int held = emit_sweep_hooks(s->emitter, &frame, (Holding){2, 1});
-    add_scratch(s, max_of(4 * round_up(p->length, step) * p->strip * s->lanes * held, 1),
-                s->threads);
+    add_sized_scratch(s, max_of(4 * round_up(p->length, step) * p->strip * s->lanes * held, 1),
+                      s->threads);
     add_launch(s, "passes, down columns", "passes_columns.c", streamed_run(s, p->across.length));
 }
 

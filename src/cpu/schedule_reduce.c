@@ -22,10 +22,11 @@ static void reduce_rows(Scheduler *s, Node *x, Axes kept, Runs reduced) {
     const bool split = ceil_div(outputs, s->lanes) < tasks_wanted(s);
     const int64_t parts = parts_wanted(s, outputs, runs * ceil_div(reduced.length, s->lanes));
     const bool prefetches = reduced.length >= 8LL * PREFETCH_ELEMENTS && comes_from_memory(s, x);
-    CONSTANTS(s, {"OUTPUTS", outputs}, {"RUNS", runs}, {"RUN_LENGTH", reduced.length},
-              {"SPLIT", split}, {"PARTS", parts}, {"PREFETCH", prefetches ? PREFETCH_ELEMENTS : 0});
+    SIZES(s, {"OUTPUTS", outputs}, {"RUNS", runs}, {"RUN_LENGTH", reduced.length}, {"PARTS", parts},
+          {"PREFETCH", prefetches ? PREFETCH_ELEMENTS : 0});
+    CONSTANTS(s, {"SPLIT", split});
     if (split)
-        add_scratch(s, outputs * parts * s->lanes * ACCUMULATOR_BYTES_PER_LANE, 1);
+        add_sized_scratch(s, outputs * parts * s->lanes * ACCUMULATOR_BYTES_PER_LANE, 1);
     const Frame load = {
         {{"output", kept}, {"run", reduced.outer}, {"at", reduced.inner}}, 2, s->lanes};
     emit_load_hook(s->emitter, "load", x, &load);
@@ -36,17 +37,19 @@ static void reduce_rows(Scheduler *s, Node *x, Axes kept, Runs reduced) {
 static void reduce_columns(Scheduler *s, Node *x, Runs kept, Axes reduced) {
     const int64_t rows = axes_extent(kept.outer, &x->shape),
                   depth = axes_extent(reduced, &x->shape);
-    const int64_t step = depth <= SHALLOW_DEPTH ? depth : STEP_DEPTH;
+    /* A single axis may be one whose size varies, where a window's axes are not. */
+    const bool shallow = depth <= SHALLOW_DEPTH && (reduced.count > 1 || !s->graph->sizes_vary);
+    const int64_t step = shallow ? depth : STEP_DEPTH;
     const int64_t strip = even_block(ceil_div(kept.length, s->lanes), STRIP_VECTORS, 1);
     const int64_t strips = rows * ceil_div(kept.length, strip * s->lanes);
     const int64_t parts = min_of(parts_wanted(s, strips, strip * depth), ceil_div(depth, step));
-    CONSTANTS(
-        s, {"ROWS", rows}, {"COLUMNS", kept.length}, {"DEPTH", depth}, {"STEP", step},
-        {"STRIP", strip},
-        {"PREFETCH", step < depth && comes_from_memory(s, x) ? step * ceil_div(16, strip) : 0},
-        {"PARTS", parts}, {"LIGHT_HOOK", step * load_cost(s, x) <= UNROLLED_COST});
+    SIZES(s, {"ROWS", rows}, {"COLUMNS", kept.length}, {"DEPTH", depth}, {"STRIP", strip},
+          {"PREFETCH", step < depth && comes_from_memory(s, x) ? step * ceil_div(16, strip) : 0},
+          {"PARTS", parts});
+    CONSTANTS(s, {"STEP", step}, {"SPLIT", parts > 1},
+              {"LIGHT_HOOK", step * load_cost(s, x) <= UNROLLED_COST});
     if (parts > 1)
-        add_scratch(s, strips * parts * strip * s->lanes * ACCUMULATOR_BYTES_PER_LANE, 1);
+        add_sized_scratch(s, strips * parts * strip * s->lanes * ACCUMULATOR_BYTES_PER_LANE, 1);
     Frame frame = {{{"row", kept.outer}, {"column", kept.inner}}, 1, s->lanes};
     emit_store_hook(s->emitter, "store", &frame);
     frame.coordinate[2] = (Coordinate){"depth", reduced};
@@ -68,7 +71,8 @@ void cpu_schedule_reduce(Scheduler *s) {
 
     choose_threads(s, (double)node_elements(x) / s->lanes * (load_cost(s, x) + 1) +
                           (double)node_elements(reduce) / s->lanes * store_cost(s));
-    CONSTANTS(s, {"ELEMENTS_EACH", axes_extent(reduced, &x->shape)});
+    SIZES(s, {"ELEMENTS_EACH", axes_extent(reduced, &x->shape)});
+    CONSTANTS(s, {"FEW_ELEMENTS", axes_extent(reduced, &x->shape) < 1 << 30});
     emit_reducer(s->emitter, reduce);
     emit_condition_hook(s->emitter, s->lanes);
     if (along.cost * (1 + FOLD_VECTORS / (vectors + 1)) < across.cost)

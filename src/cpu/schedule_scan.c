@@ -14,10 +14,10 @@ static void scan_rows(Scheduler *s, Node *x, Axes others, int axis) {
     const bool split = 2 * rows <= s->threads && length >= 4 * chunk;
     const bool mirrored = length > 1 && lane_fit(s->emitter, x, AXES(axis)).backward &&
                           lane_fit(s->emitter, NULL, AXES(axis)).backward;
-    CONSTANTS(s, {"ROWS", rows}, {"LENGTH", length}, {"SPLIT", split}, {"CHUNK", chunk},
-              {"MIRRORED", mirrored});
+    SIZES(s, {"ROWS", rows}, {"LENGTH", length});
+    CONSTANTS(s, {"SPLIT", split}, {"CHUNK", chunk}, {"MIRRORED", mirrored});
     if (split)
-        add_scratch(s, 2LL * s->threads * s->lanes * CARRY_BYTES_PER_LANE, 1);
+        add_sized_scratch(s, 2LL * s->threads * s->lanes * CARRY_BYTES_PER_LANE, 1);
     else
         s->threads = (int)min_of(s->threads, rows);
     const Frame frame = {{{"row", others}, {"at", AXES(axis)}}, 1, s->lanes};
@@ -34,8 +34,8 @@ static void scan_columns(Scheduler *s, Node *x, Runs others, int axis) {
     while (rows * strips < tasks_wanted(s) && rows * strips % s->threads)
         strips++;
     const int64_t strip = round_up(ceil_div(vectors, strips), LINE_FLOATS / s->lanes);
-    CONSTANTS(s, {"ROWS", rows}, {"LENGTH", x->shape.dim[axis]}, {"COLUMNS", others.length},
-              {"STRIP", strip});
+    SIZES(s, {"ROWS", rows}, {"LENGTH", x->shape.dim[axis]}, {"COLUMNS", others.length},
+          {"STRIP", strip});
     const Frame frame = {
         {{"row", others.outer}, {"at", AXES(axis)}, {"column", others.inner}}, 2, s->lanes};
     emit_load_hook(s->emitter, "load", x, &frame);
@@ -55,8 +55,8 @@ void cpu_schedule_scan(Scheduler *s) {
 
     const int hook_cost = load_cost(s, x) + store_cost(s);
     choose_threads(s, (double)node_elements(x) / s->lanes * (hook_cost + SCAN_COST));
-    CONSTANTS(s, {"GROUP", x->dtype == F32 && hook_cost <= GROUPED_COST ? GROUP_VECTORS : 1},
-              {"PREFETCH", comes_from_memory(s, x)});
+    CONSTANTS(s, {"GROUP", x->dtype == F32 && hook_cost <= GROUPED_COST ? GROUP_VECTORS : 1});
+    SIZES(s, {"PREFETCH", comes_from_memory(s, x)});
     emit_reducer(s->emitter, scan);
     if (cost_along < cost_across)
         scan_rows(s, x, others, scan->axis);

@@ -44,15 +44,17 @@ static int64_t reduced_length(const Node *reduce) {
     return axes_extent(axes_range(reduce->shape.rank, shape->rank), shape);
 }
 
-bool reduce_unrolls(const Node *node) {
+bool reduce_unrolls(const Graph *graph, const Node *node) {
+    /* A single axis may be one whose size varies, and each length would be another kernel. */
+    const bool may_vary = graph->sizes_vary && node->axes == 1;
     return node->kind == NODE_REDUCE && !node_is_tuple(node) &&
-           reduced_length(node) <= LONGEST_UNROLLED_REDUCE;
+           reduced_length(node) <= (may_vary ? 3 : LONGEST_UNROLLED_REDUCE);
 }
 
-static bool is_heavy(const Node *node) {
+static bool is_heavy(const Graph *graph, const Node *node) {
     return node->kind == NODE_SCAN || node->kind == NODE_SCATTER || node->kind == NODE_CONTRACT ||
            node->kind == NODE_LOOP || node->kind == NODE_ATTENTION ||
-           (node->kind == NODE_REDUCE && !reduce_unrolls(node));
+           (node->kind == NODE_REDUCE && !reduce_unrolls(graph, node));
 }
 
 static bool rearranges(const Node *node) {
@@ -212,7 +214,7 @@ static void add_up_arguments(Fuser *fuser, const Node *node) {
             tally->quotients = (int)max_of(tally->quotients, arg->quotients);
     }
     tally->quotients += quotients_of(node);
-    if (reduce_unrolls(node)) {
+    if (reduce_unrolls(fuser->graph, node)) {
         tally->cost = (tally->cost + 1) * reduced_length(node);
         tally->size *= min_of(reduced_length(node), 4); /* The copies add no depth. */
     }
@@ -286,8 +288,9 @@ static void fuse_node(Fuser *fuser, Node *node) {
     fuser->fusion[node->id].awaited = tally->last;
     fuser->fusion[node->id].wanted = tally->wanted;
     /* A short reduce that is spread back over its rows can become a pass, and be computed once. */
-    if (is_heavy(node) || can_be_shared_out(fuser, node) || is_better_stored(fuser, node) ||
-        (reduce_unrolls(node) && tally->spread == (double)reduced_length(node))) {
+    if (is_heavy(fuser->graph, node) || can_be_shared_out(fuser, node) ||
+        is_better_stored(fuser, node) ||
+        (reduce_unrolls(fuser->graph, node) && tally->spread == (double)reduced_length(node))) {
         fuser->tally[node->id].size = 1;
         make_root(fuser, node);
     } else if (!join_epilogue(fuser, node)) {

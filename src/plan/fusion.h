@@ -25,6 +25,6 @@ const char *why_apart(const Fusion *fusion, const Node *reader, const Node *arg)
 const char *describe_root(Arena *arena, const Node *root);
 
 /* Whether a reduce is short enough to be spelled out as a pointwise expression. */
-bool reduce_unrolls(const Node *node);
+bool reduce_unrolls(const Graph *graph, const Node *node);
 
 #endif

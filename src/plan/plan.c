@@ -70,7 +70,9 @@ static Kernel *new_kernel(Plan *plan, Node *root) {
     Kernel *kernel = NEW(plan->arena, Kernel);
     kernel->root = kernel->work = root;
     switch (root->kind) {
-    case NODE_REDUCE: kernel->family = reduce_unrolls(root) ? FAMILY_MAP : FAMILY_REDUCE; break;
+    case NODE_REDUCE:
+        kernel->family = reduce_unrolls(plan->graph, root) ? FAMILY_MAP : FAMILY_REDUCE;
+        break;
     case NODE_SCATTER: kernel->family = FAMILY_SCATTER; break;
     case NODE_SCAN: kernel->family = FAMILY_SCAN; break;
     case NODE_CONTRACT: kernel->family = FAMILY_CONTRACT; break;

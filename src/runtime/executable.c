@@ -122,10 +122,10 @@ static void release_session(void *session) {
     session_release(session);
 }
 
-Executable *executable_create(Arena *arena, Graph *graph, Backend *backend, Session *session,
+Executable *executable_create(Arena *arena, Schedule *schedule, Backend *backend, Session *session,
                               const void *const *frozen) {
-    Schedule *schedule = schedule_graph(graph, backend);
     Plan *plan = schedule->plan;
+    const Graph *graph = plan->graph;
     Executable *executable = NEW(arena, Executable);
     *executable = (Executable){
         .backend = backend,

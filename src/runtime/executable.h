@@ -31,9 +31,9 @@ typedef struct Executable {
 /* Plans and emits a graph that has been rewritten. */
 Schedule *schedule_graph(Graph *graph, Backend *backend);
 
-/* The same, then compiles and loads it. The result and the back end live in `arena`, and outlast
- * the graph's own. `frozen` has the address of each frozen input. It and `session` may be null. */
-Executable *executable_create(Arena *arena, Graph *graph, Backend *backend, Session *session,
+/* Compiles and loads a schedule. The result and the back end live in `arena`, and outlast the
+ * graph's own. `frozen` has the address of each frozen input. It and `session` may be null. */
+Executable *executable_create(Arena *arena, Schedule *schedule, Backend *backend, Session *session,
                               const void *const *frozen);
 
 /* Runs `count` steps from `first`. The workspace is aligned to TEMPORARY_ALIGNMENT. */

@@ -1,5 +1,6 @@
 #include "runtime/session.h"
 
+#include "base/integers.h"
 #include "runtime/cache.h"
 
 #include <limits.h>
@@ -125,6 +126,22 @@ static Routine *nearest(const Session *session, const Source *wanted, int64_t *s
             best = routine, *misfits = count;
     }
     return best;
+}
+
+bool session_knows(Session *session, const Schedule *schedule) {
+    int most = 0;
+    for (int i = 0; i < schedule->sources.count; i++)
+        most = (int)max_of(most, schedule->sources.items[i]->count);
+    int64_t *sizes = NEW_ARRAY(schedule->plan->arena, int64_t, most);
+    bool known = true;
+    pthread_mutex_lock(&session->lock);
+    session->compiles++;
+    for (int i = 0, misfits; known && i < schedule->sources.count; i++) {
+        const Routine *near = nearest(session, schedule->sources.items[i], sizes, &misfits);
+        known = near && (!misfits || near->source.slot_count);
+    }
+    pthread_mutex_unlock(&session->lock);
+    return known;
 }
 
 Routine **session_match(Session *session, const Schedule *schedule) {

@@ -38,6 +38,10 @@ typedef struct balun_session Session;
 Session *session_create(void);
 void session_release(Session *session);
 
+/* Whether each of the schedule's sources has a routine that serves it, or else one that has been
+ * widened before and so has only to be widened further. */
+bool session_knows(Session *session, const Schedule *schedule);
+
 /* Runs body(context) with the session locked, having checked that the back end is the session's.
  * The session then lasts at least as long as `arena`. All that follows needs the lock. */
 void session_enter(Session *session, Arena *arena, const Backend *backend, void (*body)(void *),

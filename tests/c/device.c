@@ -12,7 +12,8 @@ Backend *cpu_with_tiny_caches(Arena *arena) {
 
 Executable *compile_for_device(Case *c, const Device *device) {
     graph_verify(c->graph);
-    return executable_create(c->arena, c->graph, device->backend(c->arena), NULL, NULL);
+    Backend *backend = device->backend(c->arena);
+    return executable_create(c->arena, schedule_graph(c->graph, backend), backend, NULL, NULL);
 }
 
 /* The device's copy of an aligned block of host memory. */

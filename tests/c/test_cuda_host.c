@@ -121,8 +121,9 @@ static void test_a_callers_capture_outlives_the_executable(void) {
     const Statistics before = statistics();
     Case *c = chain_of_scans(MANY_STEPS);
     static Arena passing;
+    Backend *backend = gpu->backend(&passing);
     const Executable *executable =
-        executable_create(&passing, c->graph, gpu->backend(&passing), NULL, NULL);
+        executable_create(&passing, schedule_graph(c->graph, backend), backend, NULL, NULL);
     const Call call = new_call(c, gpu, executable);
 
     void *stream, *graph, *instance;
@@ -163,8 +164,9 @@ static void test_a_second_device(void) {
     check_on_device(c, gpu, NULL);
     const Statistics before = statistics();
     const void *first_context = current_context();
+    Backend *backend = cuda_backend(c->arena, 1);
     const Executable *executable =
-        executable_create(c->arena, c->graph, cuda_backend(c->arena, 1), NULL, NULL);
+        executable_create(c->arena, schedule_graph(c->graph, backend), backend, NULL, NULL);
     EXPECT(current_context() == first_context);
 
     select_device(1);

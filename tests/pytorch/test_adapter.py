@@ -11,7 +11,7 @@ from torch._dynamo.exc import BackendCompilerFailed
 from torch.testing import assert_close
 
 import balun
-from balun import _core, segment
+from balun import _core, sessions
 from balun.tools.correctness import assert_right
 
 
@@ -209,7 +209,7 @@ def test_size_that_cannot_be_compiled_falls_back_alone():
 
 def test_specialisations_are_cached_up_to_a_bound(monkeypatch):
     compiled, compile_program = [], _core.compile
-    monkeypatch.setattr(segment, "MOST_SPECIALISATIONS", 2)
+    monkeypatch.setattr(sessions, "MOST_SPECIALISATIONS", 2)
     monkeypatch.setattr(
         _core, "compile", lambda *a, **k: compiled.append(a[2]) or compile_program(*a, **k)
     )

@@ -141,7 +141,7 @@ INLINE void accumulator_fold(Accumulator *a, int lane, const Accumulator *b) {
     a->best = v_where(LANE_NUMBERS == lane, best, a->best);
 }
 
-#elif ELEMENT == ELEMENT_F32 && REDUCER >= REDUCE_ARGMAX && ELEMENTS_EACH < 1 << 30
+#elif ELEMENT == ELEMENT_F32 && REDUCER >= REDUCE_ARGMAX && FEW_ELEMENTS
 
 #define CHAINS 2
 

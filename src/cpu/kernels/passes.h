@@ -52,7 +52,7 @@ INLINE void prefetch_vector(int number, const Args *args, idx row, idx column, i
 INLINE void end_sweep(Sweep sweep, const Args *args, idx row, idx column, lanes_t live,
                       Partial total, Known *known) {
     vf centre = v_load(known->centre), first, second;
-    conclude(sweep.kind, total, &centre, &first, &second);
+    conclude(args, sweep.kind, total, &centre, &first, &second);
     v_store(known->centre, centre);
     call_finish(sweep.number, args, row, column, live, true, (const float *)&first,
                 (const float *)&second, known);

@@ -5,7 +5,8 @@
  * PREFETCH, sweeps fetch the next group, and the lines that the last will write. */
 #include "cpu/kernels/passes.h"
 
-#define CHAINS (LENGTH >= 16 * LANES ? 4 : 1)
+#define CHAINS 4
+#define IS_LONG (LENGTH >= 4 * CHAINS * LANES)
 #define BLOCK ((idx)256 * LANES)
 #define VECTORS blocks_in(LENGTH, LANES)
 
@@ -23,7 +24,7 @@ INLINE Partial sweep_block(Sweep sweep, const Args *args, idx row, idx segment, 
                            const Known *known, Held *held) {
     Partial sum = partial_empty(sweep.kind);
     idx at = places.first;
-    if (CHAINS > 1 && sweep.kind != SWEEP_STORE) {
+    if (IS_LONG && sweep.kind != SWEEP_STORE) {
         Partial chains[CHAINS];
         UNROLL
         for (int i = 0; i < CHAINS; i++)
@@ -38,7 +39,7 @@ INLINE Partial sweep_block(Sweep sweep, const Args *args, idx row, idx segment, 
         for (int i = 0; i < CHAINS; i++)
             sum = i ? partial_merge(sweep.kind, sum, chains[i]) : chains[0];
     }
-    if (sweep.kind == SWEEP_STORE || CHAINS == 1 || LENGTH / LANES % CHAINS != 0)
+    if (sweep.kind == SWEEP_STORE || !IS_LONG || LENGTH / LANES % CHAINS != 0)
         for (; at + LANES <= places.end; at += LANES)
             sum = take(sweep, args, row, segment, at, ALL_LANES, known, held, sum);
     if (LENGTH % LANES && at < places.end)
@@ -79,7 +80,8 @@ INLINE void sweep_group(Sweep sweep, const Args *args, Range rows, Known *known,
 
 INLINE void run(const Args *args, const Team *team) {
     Held *const held = OWN_SCRATCH(team);
-    Known known[GROUP] = {0};
+    Known known[GROUP];
+    clear(known, sizeof known);
     const Range share = share_of(team, ROWS);
     for (idx row = share.first; row < share.end; row += GROUP) {
         const Range rows = {row, least(row + GROUP, share.end)};

@@ -97,6 +97,9 @@ INLINE vb b_where(vb condition, vb a, vb b) {
     return (vb)v_where(condition, (vf)a, (vf)b);
 }
 
+/* Whether a size is baked in, and not an argument. */
+#define IS_FIXED(size) __builtin_constant_p(size)
+
 /* From `first` up to but not including `end`. */
 typedef struct Range {
     idx first, end;

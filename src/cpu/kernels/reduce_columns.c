@@ -66,7 +66,7 @@ INLINE void run(const Args *args, const Team *team) {
     if (!enabled(args))
         return;
     const Range strips = share_of(team, ROWS * STRIPS);
-#if PARTS > 1
+#if SPLIT
     Accumulator(*const parts)[PARTS][STRIP] = SCRATCH;
     const Range tasks = share_of(team, ROWS * STRIPS * PARTS);
     for (idx task = tasks.first; task < tasks.end; task++)

@@ -26,8 +26,11 @@ INLINE void scan_places(const Args *args, Carry before, idx row, Range places) {
     for (; at + (idx)GROUP * LANES <= places.end; at += (idx)GROUP * LANES)
         scan_vectors(args, &cursor, row, at, GROUP, ALL_LANES);
     if (at < places.end) {
-        const int left = LENGTH / LANES % GROUP;
-        scan_vectors(args, &cursor, row, at, left, ALL_LANES);
+        if (IS_FIXED(LENGTH))
+            scan_vectors(args, &cursor, row, at, LENGTH / LANES % GROUP, ALL_LANES);
+        else
+            for (; at + LANES <= places.end; at += LANES)
+                scan_vectors(args, &cursor, row, at, 1, ALL_LANES);
         if (LENGTH % LANES)
             scan_vectors(args, &cursor, row, LENGTH - LENGTH % LANES, 1,
                          lanes_below(LENGTH % LANES));

@@ -163,7 +163,7 @@ struct Worker {
             float first[LANES] = {}, second[LANES] = {};
             UNROLL
             for (int i = 0; i < OUTPUTS; i++)
-                conclude(KIND, totals[i], &known.centre[i], &first[i], &second[i]);
+                conclude(args, KIND, totals[i], &known.centre[i], &first[i], &second[i]);
             call_finish(NUMBER, args, row, column, outputs_live, member == 0 && rank == 0, first,
                         second, &known);
         }

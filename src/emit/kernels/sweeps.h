@@ -58,7 +58,8 @@ INLINE Partial partial_merge(SweepKind kind, Partial a, Partial b) {
 }
 
 /* From a whole row's total to the centre for the next sweep, or to the pass's results. */
-INLINE void conclude(SweepKind kind, Partial total, vf *centre, vf *first, vf *second) {
+INLINE void conclude(const Args *args, SweepKind kind, Partial total, vf *centre, vf *first,
+                     vf *second) {
     const vf zero = SPLAT(vf, 0.0f), share = SPLAT(vf, (float)(1.0 / SEGMENTS / LENGTH));
     const vf mean = total.value * share;
     *first = *second = total.value;
