@@ -79,11 +79,14 @@ static bool worth_streaming(const Scheduler *s) {
     return bytes >= STREAMING_BYTES;
 }
 
+/* Where sizes vary, it is not worth a second binary. */
+bool streams(const Scheduler *s, int64_t run) {
+    return !s->graph->sizes_vary && (run >= STREAMING_RUN || (run && run % LINE_FLOATS == 0)) &&
+           worth_streaming(s);
+}
+
 void add_launch(const Scheduler *s, const char *variant, const char *template, int64_t run) {
-    /* Where sizes vary, it is not worth a second binary. */
-    const bool streaming = !s->graph->sizes_vary &&
-                           (run >= STREAMING_RUN || (run && run % LINE_FLOATS == 0)) &&
-                           worth_streaming(s);
+    const bool streaming = streams(s, run);
     CONSTANTS(s, {"LANES", s->lanes}, {"STREAMING", streaming});
     if (streaming)
         variant = formatted(s->graph->arena, "%s, streaming", variant);

@@ -82,6 +82,9 @@ void add_sized_scratch(const Scheduler *s, int64_t bytes, int64_t copies);
 /* `run` is how many elements the template stores side by side. */
 void add_launch(const Scheduler *s, const char *variant, const char *template, int64_t run);
 
+/* Whether such a launch's stores bypass the cache. */
+bool streams(const Scheduler *s, int64_t run);
+
 /* Roughly, the additions that one element of a load or store hook is worth. */
 int load_cost(const Scheduler *s, const Node *node);
 int store_cost(const Scheduler *s);

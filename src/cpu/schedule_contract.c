@@ -6,7 +6,7 @@ enum {
     THIN_ROWS = 8,
     THIN_DEPTH = 32,
     THIN_A_FLOATS = 256 << 10,
-    THIN_ROWS_OF_B = 8,
+    THIN_COLUMNS = 4,
 };
 
 static bool suits_thin(const Scheduler *s, const Matmul *p) {
@@ -21,15 +21,15 @@ static void schedule_thin(Scheduler *s, const Matmul *p) {
     const int64_t rows = s->graph->sizes_vary && p->m > 1 ? THIN_ROWS : p->m, lanes = s->lanes;
     /* Dot products keep the sums, a vector from each row of a, and one of b in registers. */
     const int64_t mr = p->b.along_k ? even_block(rows, registers / 5, 1) : 1;
-    const int64_t nr = mr * 8 + mr + 1 <= registers ? 8 : 4;
+    /* The hardware keeps up by itself only with plain rows that are used once. */
+    const bool prefetches = p->b.along_k || p->m > 1 || load_cost(s, p->b.node) > 1;
     const int64_t widest = p->b.along_k ? 4 * lanes : 4096 / power_of_two_at_least(p->m);
-    const int64_t nc =
-        even_block(p->n, min_of(widest, ceil_div(p->batches * p->n, s->threads) + lanes - 1),
-                   max_of(lanes, nr));
+    const int64_t nc = even_block(
+        p->n, min_of(widest, ceil_div(p->batches * p->n, s->threads) + lanes - 1), lanes);
     const int64_t a_stride = round_up(p->k, lanes) + 3 * lanes;
     const int64_t a_floats = (p->m + mr + lanes) * a_stride;
-    CONSTANTS(s, {"MR", mr}, {"NR", nr}, {"KR", THIN_ROWS_OF_B}, {"MOST_ROWS", rows},
-              {"A_ALONG_K", p->a.along_k}, {"B_ALONG_K", p->b.along_k}, {"PREFETCH", p->m > 1});
+    CONSTANTS(s, {"MR", mr}, {"NR", THIN_COLUMNS}, {"KR", prefetches ? 4 : 8}, {"MOST_ROWS", rows},
+              {"A_ALONG_K", p->a.along_k}, {"B_ALONG_K", p->b.along_k}, {"PREFETCH", prefetches});
     SIZES(s, {"BATCH", p->batches}, {"N", p->n}, {"K", p->k}, {"A_RUN", p->a.runs.length},
           {"B_RUN", p->b.runs.length}, {"C_RUN", p->c.length});
     ARGUMENTS(s, {"M", p->m}, {"NC", nc}, {"A_STRIDE", a_stride}, {"C_START", a_floats});

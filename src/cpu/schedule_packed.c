@@ -4,8 +4,9 @@
 #include <math.h>
 
 enum {
-    MANY = 5040,     /* An extent that no tile leaves a remainder of. */
-    FEW_VECTORS = 8, /* Columns that may be worth a tile of their own shape. */
+    USUAL_ROWS = 48, /* The usual tile is the best for these. */
+    USUAL_VECTORS = 8,
+    FEW_VECTORS = 6, /* Columns that may be worth a tile of their own shape. */
     EDGE_ROWS_IF_VARYING = 2,
     DEEPEST_BLOCK = 1024,
     DEEPEST_NARROW_BLOCK = 4096,
@@ -16,7 +17,7 @@ enum {
     FEW_ROWS = 512,
     STRIP_ROWS = 24,
     LEAST_TASK_ROWS = 96,
-    L1_BLOCK_FLOATS = 1536,
+    L1_BLOCK_FLOATS = 4096,
     SHORT_EPILOGUE_COST = 8,
     SPLIT_DEPTH = 4096,
     CACHED_WORDS = 4096, /* An operand this small is not worth fetching ahead. */
@@ -75,14 +76,19 @@ static Feeding feeding_of(const Scheduler *s, const Matmul *p) {
                      ceil_div(p->k, 1 + pairs)};
 }
 
+/* For each vector. Packed, b lies across k and a along it. */
+static double packing_cycles(const Scheduler *s, Reading reading, bool across_k) {
+    return (reading.along_k == across_k ? 5 : 2) + (load_cost(s, reading.node) - 1) / 4.0;
+}
+
 double packed_cost(const Scheduler *s, const Matmul *p) {
-    const double copy = 2, transpose = 4; /* For each vector. */
+    const double turning = 8; /* For each vector of c. */
     const Feeding f = feeding_of(s, p);
     const double m = (double)p->m, k = (double)f.k, vectors = (double)ceil_div(p->n, s->lanes);
-    const double for_a = f.a_is_matrix ? 0 : p->a.along_k ? copy : transpose;
-    const double for_b = f.b_is_frozen ? 0 : p->b.along_k ? transpose : copy;
-    return m * k * fmax(vectors, 1.25) / 2 + for_a * m * k / s->lanes + for_b * k * vectors +
-           (p->c_along_m ? 2 * transpose : 0) * m * vectors;
+    const double for_a = f.a_is_matrix ? 0 : packing_cycles(s, p->a, false);
+    const double for_b = f.b_is_frozen ? 0 : packing_cycles(s, p->b, true);
+    return m * k * fmax(vectors, 1.125) / 2 + for_a * m * k / s->lanes + for_b * k * vectors +
+           (p->c_along_m ? turning : 0) * m * vectors;
 }
 
 typedef struct Blocks {
@@ -95,11 +101,15 @@ typedef struct Blocks {
 static void choose_tiles(const Scheduler *s, const Matmul *p, const Feeding *f, Blocks *b) {
     const bool varies = s->graph->sizes_vary;
     const int64_t vectors = ceil_div(p->n, s->lanes);
-    b->tile = best_tile(s, varies || f->b_is_frozen || p->m > STRIP_ROWS ? MANY : p->m,
-                        varies || vectors > FEW_VECTORS ? (int64_t)MANY * s->lanes : p->n, true);
+    b->tile =
+        best_tile(s, varies || f->b_is_frozen || p->m > STRIP_ROWS ? USUAL_ROWS : p->m,
+                  varies || vectors > FEW_VECTORS ? (int64_t)USUAL_VECTORS * s->lanes : p->n, true);
     b->edge = varies ? (Tile){EDGE_ROWS_IF_VARYING, 1}
                      : (Tile){(int)((p->m - 1) % b->tile.rows) + 1,
                               (int)((vectors - 1) % b->tile.vectors) + 1};
+    /* Small ones compile sooner, and their slowness is lost in a large product. */
+    if (p->m > FEW_ROWS && b->edge.rows < b->tile.rows && !varies)
+        b->edge.rows = 1;
     b->nr = (int64_t)b->tile.vectors * s->lanes;
     b->row_multiple = b->tile.rows;
     while ((!p->a.along_k || p->c_along_m) && b->row_multiple % s->lanes)
@@ -117,20 +127,21 @@ static int64_t block_depth(const Scheduler *s, const Matmul *p, const Feeding *f
         return f->k <= DEEPEST_PACKED_A ? DEEPEST_PACKED_A : USUAL_PACKED_A;
     if (p->b.taps.count)
         return USUAL_PACKED_A;
-    const int64_t all_columns = half_of_l2 / round_up(p->n, b->nr);
-    return max_of(min_of(all_columns, DEEPEST_NARROW_BLOCK),
-                  min_of(DEEPEST_BLOCK, half_of_l2 / (2 * b->nr)));
+    /* If a block can span all the columns, a is read only once. */
+    if (p->n <= 4 * b->nr)
+        return min_of(DEEPEST_NARROW_BLOCK, half_of_l2 / round_up(p->n, b->nr));
+    return min_of(DEEPEST_BLOCK, half_of_l2 / (2 * b->nr));
 }
 
 static int64_t block_width(const Scheduler *s, const Matmul *p, const Feeding *f, const Blocks *b) {
     const int64_t l2_floats = s->target->l2_bytes / 4;
-    const bool a_is_at_hand = (f->a_is_matrix || b->keeps_a) && p->m <= FEW_ROWS;
+    const bool a_is_at_hand = b->keeps_a || (f->a_is_matrix && p->m <= FEW_ROWS && b->parts == 1);
     if (!a_is_at_hand)
         return l2_floats / 2 / b->kc;
     /* Then b is used briefly: best before it leaves L1, or else beside the block that follows. */
-    if (b->kc == f->k && b->kc * b->nr <= 4LL * L1_BLOCK_FLOATS)
+    if (b->kc == f->k && b->kc * b->nr <= L1_BLOCK_FLOATS)
         return L1_BLOCK_FLOATS / b->kc;
-    return l2_floats / 4 / b->kc;
+    return l2_floats / 16 / b->kc;
 }
 
 static int64_t task_count(const Matmul *p, const Blocks *b) {
@@ -158,27 +169,40 @@ static bool worth_splitting(const Scheduler *s, const Matmul *p, const Feeding *
            p->batches < s->threads && p->m * p->n <= s->target->l2_bytes / 8;
 }
 
+/* Either a is packed again for each wide block of columns, or b for each block of `rows`. */
+static bool worth_keeping_a(const Scheduler *s, const Matmul *p, const Feeding *f, int64_t rows,
+                            int64_t nr) {
+    const int64_t columns = s->target->l2_bytes / 8 / min_of(f->k, USUAL_PACKED_A);
+    if (f->a_is_matrix || p->n <= 4 * nr || rows < LEAST_TASK_ROWS)
+        return false;
+    if (p->m <= rows)
+        return true;
+    const double for_b = f->b_is_frozen ? 1 : packing_cycles(s, p->b, true);
+    return p->n > columns &&
+           packing_cycles(s, p->a, false) / (double)columns > for_b / (double)rows;
+}
+
 static Blocks blocks_of(const Scheduler *s, const Matmul *p, const Feeding *f) {
     const int64_t l2_floats = s->target->l2_bytes / 4;
     Blocks b = {.parts = worth_splitting(s, p, f) ? s->threads : 1};
     choose_tiles(s, p, f, &b);
-    b.keeps_a = !f->a_is_matrix && b.parts == 1 && p->m * f->k <= 2 * l2_floats &&
-                p->m <= FEW_ROWS && p->n > 4 * b.nr;
+    const int64_t kept_rows = min_of(FEW_ROWS, 2 * l2_floats / f->k);
+    b.keeps_a = b.parts == 1 && worth_keeping_a(s, p, f, kept_rows, b.nr);
     b.kc = min_of(f->k, even_block(f->k, block_depth(s, p, f, &b), s->lanes));
     b.parts = min_of(b.parts, ceil_div(f->k, b.kc));
     b.nc = even_block(p->n, block_width(s, p, f, &b), b.nr);
 
-    /* A b that is one block deep stays packed from task to task, which may then be small. */
-    int64_t rows = 2 * l2_floats / b.nc;
-    if (b.kc == f->k && p->m > FEW_ROWS)
+    int64_t rows = max_of(FEW_ROWS, 2 * l2_floats / b.nc);
+    if (b.keeps_a)
+        rows = kept_rows;
+    else if (b.kc == f->k && p->m > FEW_ROWS) /* Then b stays packed from task to task. */
         rows = min_of(rows, max_of(LEAST_TASK_ROWS, 16 * l2_floats / (b.nc * b.kc)));
-    b.task_rows = even_block(p->m, p->m <= FEW_ROWS ? p->m + b.row_multiple : rows, b.row_multiple);
+    b.task_rows = even_block(p->m, rows + b.row_multiple - 1, b.row_multiple);
 
     /* Many tasks balance by themselves; a few must divide among the threads. */
     while (task_count(p, &b) < tasks_wanted(s) && task_count(p, &b) % s->threads)
         if (!cut_tasks(p, &b))
             break;
-    b.keeps_a &= b.task_rows >= p->m;
     return b;
 }
 
@@ -192,6 +216,7 @@ static void emit_b(const Scheduler *s, const Matmul *p, const Feeding *f) {
     if (f->pairs || f->b_is_frozen)
         b.groups = axes_joined(b.groups, b.taps), b.taps = (Axes){0};
     CONSTANTS(s, {"PAIRS", f->pairs}, {"B_ALONG_K", b.along_k}, {"B_IS_MATRIX", f->b_is_matrix},
+              {"LIGHT_HOOK", load_cost(s, b.node) <= 2},
               {"B_TAPS", axes_extent(b.taps, &b.node->shape)});
     SIZES(s, {"BATCH", p->batches}, {"N", p->n}, {"K", f->k}, {"DEPTH", p->k},
           {"B_RUN", run_in_words(f, b)});
@@ -220,7 +245,8 @@ static int64_t fetches(const Scheduler *s, const Blocks *b, int64_t words, int64
 }
 
 static void emit_fetches(const Scheduler *s, const Matmul *p, const Feeding *f, const Blocks *b) {
-    const int64_t panels = b->nc / b->nr, rows = b->kc == f->k ? p->m : min_of(p->m, b->task_rows);
+    const int64_t panels = b->nc / b->nr,
+                  rows = b->kc == f->k && !b->keeps_a ? p->m : min_of(p->m, b->task_rows);
     /* Prefetching windows would fetch each line many times over. */
     const bool for_a =
         !f->a_is_matrix && p->k_axes.count == 1 && p->batches * p->m * f->k > CACHED_WORDS;
@@ -232,12 +258,21 @@ static void emit_fetches(const Scheduler *s, const Matmul *p, const Feeding *f, 
          for_b ? fetches(s, b, b->kc * b->nc, max_of(rows / b->tile.rows, 1) * panels) : 0});
 }
 
+/* Streamed stores need no fetching, unless the epilogue also reads something as large. */
+static bool worth_prefetching_c(const Scheduler *s, const Matmul *p, int64_t run) {
+    const int64_t elements = p->batches * p->m * p->n;
+    return elements > s->target->l2_bytes / 16 &&
+           (!streams(s, run) ||
+            lane_fit(s->emitter, NULL, (Axes){0}).cost >= 3.0 * (double)elements);
+}
+
 /* Packing writes, and storing reads, up to a vector of rows or columns past the end. Strides are
  * not powers of two, whose rows would share a set of the cache. */
 static void emit_memory(const Scheduler *s, const Matmul *p, const Feeding *f, const Blocks *b) {
     const int64_t lanes = s->lanes;
     const int64_t a_stride = round_up(b->keeps_a ? f->k : b->kc, 2 * lanes) + 3 * lanes;
-    const int64_t a_floats = f->a_is_matrix ? 0 : ((b->keeps_a ? p->m : b->mc) + lanes) * a_stride;
+    const int64_t a_floats =
+        f->a_is_matrix ? 0 : ((b->keeps_a ? b->task_rows : b->mc) + lanes) * a_stride;
     const int64_t panel_floats = (f->b_is_frozen ? f->k : b->kc) * b->nr + lanes;
     const int64_t b_floats = f->b_is_frozen ? 0 : b->nc / b->nr * panel_floats;
     const bool split = b->parts > 1, keeps_sums = split || p->c_along_m || f->k > b->kc;
@@ -260,7 +295,7 @@ void cpu_schedule_packed(Scheduler *s, const Matmul *p) {
     const Blocks b = blocks_of(s, p, &f);
     if (f.b_is_frozen)
         emit_prepared(s->emitter, "PANELS", pack_frozen_b(s, p, &f, b.nr));
-    const bool rows_align = p->c.length % LINE_FLOATS == 0;
+    const int64_t run = p->c_along_m || p->c.length % LINE_FLOATS ? 0 : p->c.length;
     CONSTANTS(s, {"MR", b.tile.rows}, {"NR_VECTORS", b.tile.vectors}, {"EDGE_ROWS", b.edge.rows},
               {"EDGE_VECTORS", b.edge.vectors}, {"MC", b.mc}, {"A_ALONG_K", p->a.along_k},
               {"A_IS_MATRIX", f.a_is_matrix}, {"B_IS_FROZEN", f.b_is_frozen},
@@ -272,7 +307,7 @@ void cpu_schedule_packed(Scheduler *s, const Matmul *p) {
     ARGUMENTS(s, {"M", p->m}, {"KC", b.kc}, {"NC", b.nc}, {"TASK_ROWS", b.task_rows},
               {"PARTS", b.parts}, {"KEEPS_A", b.keeps_a}, {"TASKS", task_count(p, &b)},
               {"TASKS_PER_CLAIM", tasks_per_claim(s, task_count(p, &b))},
-              {"PREFETCH_C", !rows_align && comes_from_memory(s, NULL)});
+              {"PREFETCH_C", worth_prefetching_c(s, p, run)});
     emit_fetches(s, p, &f, &b);
     emit_memory(s, p, &f, &b);
     emit_b(s, p, &f);
@@ -280,5 +315,5 @@ void cpu_schedule_packed(Scheduler *s, const Matmul *p) {
     const char *variant =
         formatted(s->graph->arena, "contract, packed%s%s%s", f.pairs ? ", bfloat16 pairs" : "",
                   p->c_along_m ? ", turned" : "", b.parts > 1 ? ", split" : "");
-    add_launch(s, variant, "contract_packed.c", rows_align && !p->c_along_m ? p->c.length : 0);
+    add_launch(s, variant, "contract_packed.c", run);
 }

@@ -5,6 +5,7 @@
 #include "cpu/threads.h"
 
 #include <math.h>
+#include <string.h>
 
 static const Device cpu = {cpu_backend};
 
@@ -20,6 +21,35 @@ static Node *operand(Case *c, Form form, Shape shape, bool transposed, bool froz
     Node *x = strided_input(c, form.bf16 ? BF16 : F32, shape, layout);
     set_element(c, x, node_elements(x) - 1, INFINITY); /* It must not meet an edge's zeros. */
     return ir_cast(c->graph, x, F32);
+}
+
+static double *elements_of(Case *c, const Tensor *tensor) {
+    const int64_t count = shape_elements(&tensor->shape);
+    double *elements = NEW_ARRAY(c->arena, double, count);
+    for (int64_t i = 0; i < count; i++)
+        elements[i] = tensor_element(tensor, i);
+    return elements;
+}
+
+/* The interpreter is too slow for products of several blocks. */
+static Outcome expected_outcome(Case *c, Form form) {
+    const Outcome outcome = outcome_before_run(c);
+    const double *a = elements_of(c, &c->inputs.items[0]), *b = elements_of(c, &c->inputs.items[1]);
+    const double *bias = elements_of(c, &c->inputs.items[2]);
+    double *sums = NEW_ARRAY(c->arena, double, form.n);
+    float *result = (float *)outcome.tensors[0].data;
+    for (int64_t row = 0; row < form.batch * form.m; row++) {
+        memcpy(sums, bias, (size_t)form.n * sizeof *sums);
+        for (int64_t k = 0; k < form.k; k++) {
+            const double x = form.prologue ? fabs(a[row * form.k + k]) : a[row * form.k + k];
+            const double *b_row = &b[(row / form.m * form.k + k) * form.n];
+            for (int64_t column = 0; column < form.n; column++)
+                sums[column] += x * b_row[column];
+        }
+        for (int64_t column = 0; column < form.n; column++)
+            *result++ = (float)sums[column];
+    }
+    return outcome;
 }
 
 /* Returns how many binaries it needed that the session did not have. */
@@ -42,7 +72,7 @@ static int check_form(Form form, Session *session) {
     EXPECT(executable->step_count == 1);
     EXPECT(!form.variant || uses_variant(executable, form.variant));
     const Outcome actual = outcome_on_device(c, &cpu, executable);
-    const Outcome expected = outcome_of_interpreter(c);
+    const Outcome expected = expected_outcome(c, form);
     expect_same_outcome(c, &actual, &expected);
     for (const Shared *routine = session->routines; routine; routine = routine->next)
         known--;
@@ -66,12 +96,13 @@ static void test_blocks(void) {
                 {1, 13, 19, 9001, "split", .a_transposed = true},
                 {1, 16, 31, 9001, "turned, split", .b_transposed = true},
                 {1, 11, 530, 150, "packed", .prologue = true},
-                {1, 1100, 17, 40, "packed", .prologue = true});
+                {1, 1103, 17, 40, "packed", .prologue = true});
 }
 
 static void test_frozen_weights(void) {
     CHECK_FORMS({1, 1, 150, 70, "packed", .b_transposed = true, .frozen = true},
-                {2, 9, 150, 2100, "packed", .frozen = true});
+                {2, 9, 150, 2100, "packed", .frozen = true},
+                {1, 700, 700, 400, "packed", .prologue = true, .frozen = true});
 }
 
 static void test_bfloat16(void) {
@@ -105,8 +136,32 @@ static void test_varying_everything(void) {
     EXPECT(check_forms(forms, COUNT_OF(forms)) <= 3);
 }
 
+/* Binaries that serve any sizes make it cheap to try many ways of cutting the work. */
+static void test_random_sizes(void) {
+    static const Form kinds[] = {{.b_transposed = true},
+                                 {.prologue = true, .frozen = true},
+                                 {.a_transposed = true, .bf16 = true}};
+    enum { TRIALS = 30, MOST_PRODUCTS = 100 << 20, MOST_ELEMENTS = 1 << 20 };
+    for (int kind = 0; kind < COUNT_OF(kinds); kind++) {
+        Case *c = case_start("sizes for kind %d", kind);
+        Form forms[TRIALS];
+        for (Form *form = forms; form < forms + TRIALS;) {
+            *form = kinds[kind];
+            form->sizes_vary = true;
+            form->batch = 2;
+            form->m = (int64_t)exp2(random_real(c, 3.5, 11));
+            form->n = (int64_t)exp2(random_real(c, 3.5, 11));
+            form->k = (int64_t)exp2(random_real(c, 3, 13));
+            form += form->m * form->n * form->k < MOST_PRODUCTS &&
+                    (form->m + form->n) * form->k + form->m * form->n < MOST_ELEMENTS;
+        }
+        check_forms(forms, TRIALS);
+    }
+}
+
 int main(int argc, char **argv) {
     threads_set_count(3);
     return RUN_TESTS(argc, argv, TEST(test_blocks), TEST(test_frozen_weights), TEST(test_bfloat16),
-                     TEST(test_varying_rows), TEST(test_varying_everything));
+                     TEST(test_varying_rows), TEST(test_varying_everything),
+                     TEST(test_random_sizes));
 }

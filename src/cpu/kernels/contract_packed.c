@@ -7,7 +7,7 @@
  * wait in scratch memory until the last KC, and only then reach the store hook.
  *
  *     A_IS_MATRIX  a is read where it lies. Otherwise it is packed, MC rows at a time.
- *     KEEPS_A      Those rows stay packed for the next columns.
+ *     KEEPS_A      A task's rows stay packed, all of k, for the next columns.
  *     B_IS_FROZEN  contract_panels.c has packed all of b.
  *     C_ALONG_M    The store's lanes run along m. A Linear with few rows runs so, with its weights
  *                  as a: only its small input and output are transposed.
@@ -22,16 +22,24 @@
 /* Steps of k between prefetches. */
 #define STRETCH LINE_FLOATS
 
+/* Tasks with equal keys have the same rows of a, or the same columns of b. */
 typedef struct Task {
-    idx batch, part;
+    idx batch, part, a_key, b_key;
     Range rows, columns, depth_blocks;
 } Task;
 
+/* Neighbours share what stays packed. */
 INLINE Task task_at(const Args *args, idx number) {
-    const idx parts = SPLIT ? PARTS : 1, panel_set = number / ROW_BLOCKS;
-    const idx whole = panel_set / COLUMN_BLOCKS, part = whole % parts;
-    return (Task){whole / parts, part, block_of(number % ROW_BLOCKS, TASK_ROWS, M),
-                  block_of(panel_set % COLUMN_BLOCKS, NC, N), part_of(part, parts, DEPTH_BLOCKS)};
+    const idx parts = SPLIT ? PARTS : 1, whole = number / ROW_BLOCKS / COLUMN_BLOCKS;
+    const idx row = (KEEPS_A ? number / COLUMN_BLOCKS : number) % ROW_BLOCKS;
+    const idx column = (KEEPS_A ? number : number / ROW_BLOCKS) % COLUMN_BLOCKS;
+    return (Task){whole / parts,
+                  whole % parts,
+                  whole * ROW_BLOCKS + row,
+                  whole * COLUMN_BLOCKS + column,
+                  block_of(row, TASK_ROWS, M),
+                  block_of(column, NC, N),
+                  part_of(whole % parts, parts, DEPTH_BLOCKS)};
 }
 
 /* Rows of sums, from the corner of the task or tile that they belong to. */
@@ -108,7 +116,7 @@ INLINE void fetch_vectors(const Args *args, LoadHook *load, idx run_length, Stre
                           idx count) {
     idx line = stream->lines.first, place = stream->place;
     for (; count > 0 && line < stream->lines.end; count--) {
-        const idx run = place < run_length ? 0 : place / run_length;
+        const idx run = run_of(place, run_length);
         float unused[LANES];
         load(PREFETCHING(args), stream->batch, line, 0, run, place - run * run_length, ALL_LANES,
              unused);
@@ -209,13 +217,13 @@ INLINE void store_lines(const Args *args, idx batch, Range lines, Range places, 
 }
 
 INLINE void store_tile(const Args *args, idx batch, idx row, idx column, Sums sums) {
-    const idx run = column < C_RUN ? 0 : column / C_RUN, at = column - run * C_RUN;
+    const idx run = run_of(column, C_RUN), at = column - run * C_RUN;
     if (!SHORT_EPILOGUE || row + MR > M || at + NR > C_RUN) {
         store_lines(args, batch, (Range){row, least(row + MR, M)},
                     (Range){column, least(column + NR, N)}, sums);
         return;
     }
-    UNROLL
+    NO_UNROLL
     for (idx i = 0; i < MR; i++) {
         UNROLL
         for (idx j = 0; j < NR; j += LANES)
@@ -241,14 +249,14 @@ INLINE void store_strip(const Args *args, idx batch, Range rows, Range columns, 
     }
 }
 
-/* Stores that cannot stream would otherwise wait for each line to be read. */
+/* What the epilogue reads, and the lines that it writes unless it streams. */
 INLINE void prefetch_tile(const Args *args, idx batch, idx row, idx column) {
+    const idx run = run_of(column, C_RUN), at = column - run * C_RUN;
     const float unused[LANES] = {0};
-    UNROLL
+    NO_UNROLL
     for (idx i = 0; i < MR; i++)
-        for (idx j = 0; j < NR; j += LINE_FLOATS)
-            store(PREFETCHING(args), batch, row + i, column / C_RUN, column % C_RUN + j, ALL_LANES,
-                  unused);
+        for (idx j = 0; j < NR + (C_RUN % LINE_FLOATS != 0); j += LINE_FLOATS)
+            store(PREFETCHING(args), batch, row + i, run, at + j, ALL_LANES, unused);
 }
 
 /* The loops */
@@ -292,7 +300,7 @@ INLINE void multiply_strip(const Args *args, Coming *coming, Block block, Range 
             const Sums sums =
                 KEEPS_SUMS ? sums_at(strip, row - rows.first, column - columns.first) : strip;
             if (PREFETCH_C && stores_tiles)
-                prefetch_tile(args, block.task.batch, row, column + NR);
+                prefetch_tile(args, block.task.batch, row, column);
             multiply(args, coming, (Factors){a, panel, range_size(block.depths), rows.end - row},
                      columns.end - column, sums, block.adds);
             if (stores_tiles)
@@ -306,9 +314,8 @@ INLINE void multiply_strip(const Args *args, Coming *coming, Block block, Range 
 
 /* One thread's state from task to task. */
 typedef struct Worker {
-    float *scratch;    /* Packed a, then packed b from B_START and sums from SUMS_START. */
-    idx a_batch;       /* With KEEPS_A, the batch that is packed. */
-    idx b_set, b_part; /* The block of b that is packed: its task / ROW_BLOCKS, and its first k. */
+    float *scratch;            /* Packed a, then packed b from B_START and sums from SUMS_START. */
+    idx a_key, b_key, b_depth; /* What is packed there. */
     Coming coming;
 } Worker;
 
@@ -331,11 +338,10 @@ INLINE Sums sums_of_strip(const Args *args, const Worker *worker, Task task, idx
 
 INLINE void run_task(const Args *args, Worker *worker, idx number, idx share_end) {
     const Task task = task_at(args, number);
-    /* The next task with another b is the next of all, unless b is a single block deep. */
-    const idx set = number / ROW_BLOCKS, other = K > KC ? number + 1 : (set + 1) * ROW_BLOCKS;
     const Task next = A_IS_MATRIX ? task : task_at(args, number + 1);
-    const bool packs_a = !A_IS_MATRIX && !(KEEPS_A && worker->a_batch == task.batch);
-    worker->a_batch = task.batch;
+    const idx with_another_b = K > KC || KEEPS_A ? number + 1 : (task.b_key + 1) * ROW_BLOCKS;
+    const bool packs_a = !A_IS_MATRIX && !(KEEPS_A && worker->a_key == task.a_key);
+    worker->a_key = task.a_key;
     for (idx i = task.depth_blocks.first; i < task.depth_blocks.end; i++) {
         const Block block = {task, block_of(i, KC, K), i > task.depth_blocks.first,
                              i + 1 == task.depth_blocks.end};
@@ -345,21 +351,22 @@ INLINE void run_task(const Args *args, Worker *worker, idx number, idx share_end
 #else
         float *const b = worker->scratch + B_START;
 #endif
-        if (worker->b_set != set || worker->b_part != i) {
-            worker->b_set = set, worker->b_part = i;
+        if (worker->b_key != task.b_key || worker->b_depth != i) {
+            worker->b_key = task.b_key, worker->b_depth = i;
             if (!B_IS_FROZEN)
                 pack_b(args, task.batch, depths, task.columns, (Panels){b, NR, NR, PANEL_FLOATS});
             if (!block.is_last) {
                 worker->coming.b = b_stream(args, task.batch, deeper, task.columns);
-            } else if (other < share_end) {
-                const Task ahead = task_at(args, other);
+            } else if (with_another_b < share_end) {
+                const Task ahead = task_at(args, with_another_b);
                 worker->coming.b =
                     b_stream(args, ahead.batch, first_depths(args, ahead), ahead.columns);
             }
         }
         for (idx row = task.rows.first; row < task.rows.end; row += MC) {
             const Range rows = strip_from(row, task);
-            float *const packed = worker->scratch + (KEEPS_A ? row * A_STRIDE + depths.first : 0);
+            float *const packed =
+                worker->scratch + (KEEPS_A ? (row - task.rows.first) * A_STRIDE + depths.first : 0);
             if (packs_a) {
                 pack_a(args, packed, task.batch, rows, depths);
                 if (rows.end < task.rows.end || !block.is_last)
@@ -367,7 +374,7 @@ INLINE void run_task(const Args *args, Worker *worker, idx number, idx share_end
                         args, task.batch,
                         strip_from(rows.end < task.rows.end ? rows.end : task.rows.first, task),
                         rows.end < task.rows.end ? depths : deeper));
-                else if (number + 1 < share_end)
+                else if (number + 1 < share_end && !KEEPS_A)
                     worker->coming.a =
                         stream_of(a_source(args, next.batch, strip_from(next.rows.first, next),
                                            first_depths(args, next)));

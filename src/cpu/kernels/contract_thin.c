@@ -29,11 +29,15 @@ INLINE void pack_a(const Args *args, float *scratch, idx batch) {
 /* Adds a vector of products to each of MR by NR dot products. */
 INLINE void add_products(const Args *args, vf sums[MR][NR], float *scratch, idx batch, idx row,
                          idx column, idx k, lanes_t live) {
+    /* Near the end of its rows, the prefetch moves on to the next ones. */
+    const idx ahead = k + least(K, 2 * PREFETCH_DISTANCE);
+    const idx ahead_column = ahead < K ? column : column + NR,
+              ahead_k = ahead < K ? ahead : ahead - K;
     UNROLL
     for (idx j = 0; j < NR; j++) {
         float values[LANES];
-        if (PREFETCH && row == 0)
-            load_b(PREFETCHING(args), batch, column + NR + j, 0, 0, k, live, values);
+        if (row == 0)
+            load_b(PREFETCHING(args), batch, ahead_column + j, 0, 0, ahead_k, live, values);
         load_b(args, batch, N % NR ? least(column + j, N - 1) : column + j, 0, 0, k, live, values);
         const vf b = v_where(lanes_as_mask(live), v_load(values), v_splat(0));
         UNROLL

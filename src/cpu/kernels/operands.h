@@ -9,6 +9,11 @@
 #define PER_WORD (PAIRS ? 2 : 1)
 #define ODD_DEPTH (DEPTH & 1)
 
+/* Spares the division where there is only one run. */
+INLINE idx run_of(idx place, idx run_length) {
+    return place < run_length ? 0 : place / run_length;
+}
+
 INLINE vf as_pairs(vf low, vf high) {
     return (vf)((vu)low >> 16 | (vu)high);
 }
@@ -80,6 +85,22 @@ INLINE Range pack_whole_squares(const Args *args, idx batch, Range depths, Range
     return columns;
 }
 
+/* The first panel of `columns`, from a b that lies along them. Most lie within one run. */
+INLINE void pack_panel(const Args *args, idx batch, Range depths, Range columns, Panels to) {
+    const idx run = run_of(columns.first, B_RUN), at = columns.first - run * B_RUN;
+    if (B_RUN % to.panel_width && at + to.panel_width > B_RUN) {
+        columns.end = least(columns.end, columns.first + to.panel_width);
+        pack_lines(args, b_source(args, batch, depths, columns),
+                   (Panels){to.start, to.row_stride, ONE_PANEL, 0});
+        return;
+    }
+    for (idx k = depths.first; k < depths.end; k++, to.start += to.row_stride) {
+        UNROLL_IF_LIGHT
+        for (idx j = 0; j < to.panel_width; j += LANES)
+            load_b_words(args, batch, k, 0, run, at + j, ALL_LANES, to.start + j);
+    }
+}
+
 /* Into panels [k][column]. Whole vectors of columns are written, so that none holds stale
  * subnormals, which would be slow. */
 INLINE void pack_b(const Args *args, idx batch, Range depths, Range columns, Panels to) {
@@ -94,7 +115,10 @@ INLINE void pack_b(const Args *args, idx batch, Range depths, Range columns, Pan
                   to.panel_stride * sizeof(float));
         pack_windows(args, from, to);
     } else {
-        pack_lines(args, from, to);
+        for (; columns.first < columns.end; columns.first += to.panel_width) {
+            pack_panel(args, batch, depths, columns, to);
+            to.start += to.panel_stride;
+        }
     }
 }
 

@@ -85,13 +85,6 @@ INLINE void pack_windows(const Args *args, Source from, Panels to) {
     }
 }
 
-/* Fetches the first `count` lines that are left of a block which is to be packed soon. */
-INLINE void prefetch_lines(const Args *args, Source *coming, idx count) {
-    for (; count > 0 && coming->lines.first < coming->lines.end; count--, coming->lines.first++)
-        FOR_PIECES (piece, coming->run_length, coming->places)
-            load_piece(PREFETCHING(args), *coming, coming->lines.first, piece);
-}
-
 /* Stores the first `count` columns of a square of LANES rows as rows. */
 static __attribute__((noinline, unused)) void transpose_square(float *to, idx row_stride, idx count,
                                                                const char *from, idx from_bytes) {
