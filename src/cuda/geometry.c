@@ -60,9 +60,6 @@ bool find_geometry(const Matmul *matmul, int sides, Geometry *geometry) {
 
 void emit_geometry(Emitter *emitter, const Geometry *geometry, int k_lanes, int store_lanes) {
     const Constant constants[] = {
-        {"IMAGES", geometry->image_count},
-        {"HEIGHT", geometry->extent[0]},
-        {"WIDTH", geometry->extent[1]},
         {"FILTERS", geometry->filters},
         {"K", geometry->k_length},
         {"TAPS_Y", geometry->taps[0]},
@@ -73,6 +70,9 @@ void emit_geometry(Emitter *emitter, const Geometry *geometry, int k_lanes, int 
         {"DILATION_X", geometry->sliding[1].dilation},
     };
     emit_constants(emitter, constants, COUNT_OF(constants));
+    emit_size(emitter, "IMAGES", geometry->image_count);
+    emit_size(emitter, "HEIGHT", geometry->extent[0]);
+    emit_size(emitter, "WIDTH", geometry->extent[1]);
 
     const Product *product = &geometry->product;
     Graph *graph = emitter->schedule->plan->graph;

@@ -27,6 +27,28 @@ void emit_constants(Emitter *emitter, const Constant *constants, int count) {
         emit_constant(emitter, constants[i].name, constants[i].value);
 }
 
+int64_t size_class(int64_t count) {
+    int64_t power = 1;
+    while (power < count)
+        power *= 4;
+    return power;
+}
+
+enum { NO_PARTIALS = -1 };
+
+int add_partials(Schedule *schedule, int64_t splits, int64_t bytes) {
+    if (splits > 1)
+        return plan_add_buffer(schedule->plan, splits * bytes);
+    return sizes_vary(schedule) ? plan_add_buffer(schedule->plan, 1) : NO_PARTIALS;
+}
+
+void emit_partials(Emitter *emitter, int partials) {
+    if (partials == NO_PARTIALS)
+        emit_constant(emitter, "PARTIALS", 0);
+    else
+        emit_scratch(emitter, "PARTIALS", partials);
+}
+
 void reserve_index(Emitter *emitter, int64_t count) {
     emitter->largest_index = max_of(emitter->largest_index, count);
 }
@@ -49,7 +71,7 @@ void finish_launch(const Gpu *gpu, Emitter *emitter, const char *variant, const 
 }
 
 static void schedule_map(const Gpu *gpu, Schedule *schedule, const Kernel *kernel) {
-    enum { MAP_THREADS = 256, ELEMENTS_PER_THREAD = 4, TALL = 32 };
+    enum { MAP_THREADS = 256, TALL = 32 };
     Emitter *emitter = emitter_start(schedule, kernel);
     const Shape *shape = &kernel->root->shape;
     const Axes all = axes_range(0, shape->rank);
@@ -63,13 +85,15 @@ static void schedule_map(const Gpu *gpu, Schedule *schedule, const Kernel *kerne
     const int tall = across.count ? TALL : 1, wide = across.count ? MAP_THREADS / TALL : 1;
     const int64_t runs = axes_extent(rows, shape) * round_up(axes_extent(across, shape), tall) *
                          round_up(ceil_div(axes_extent(columns, shape), lanes), wide);
-    const bool fills_gpu = runs > 2048 * (int64_t)gpu->multiprocessors;
-    const int items = tuned(gpu, "map_items", fills_gpu ? ELEMENTS_PER_THREAD / lanes : 1);
+    /* Once the GPU is full, twice the loads in flight for each thread were 7% faster on an H100. */
+    const bool fills_gpu = sizes_vary(schedule) || runs > 4096 * (int64_t)gpu->multiprocessors;
+    const int items = tuned(gpu, "map_items", !fills_gpu ? 1 : lanes == 1 ? 4 : 2);
 
     reserve_index(emitter, runs * lanes);
-    emit_constant(emitter, "ROWS", axes_extent(rows, shape));
-    emit_constant(emitter, "ACROSS", axes_extent(across, shape));
-    emit_constant(emitter, "COLUMNS", axes_extent(columns, shape));
+    emit_size(emitter, "ROWS", axes_extent(rows, shape));
+    emit_size(emitter, "ACROSS", axes_extent(across, shape));
+    emit_size(emitter, "COLUMNS", axes_extent(columns, shape));
+    emit_constant(emitter, "TRANSPOSING", across.count);
     emit_constant(emitter, "LANES", lanes);
     emit_constant(emitter, "ITEMS", items);
     emit_store_hook(emitter, "store",

@@ -43,6 +43,14 @@ typedef struct Constant {
 
 void emit_constants(Emitter *emitter, const Constant *constants, int count);
 
+static inline bool sizes_vary(const Schedule *schedule) {
+    return schedule->plan->graph->sizes_vary;
+}
+
+/* The power of four at or above `count`. Where sizes vary, the choices that a kernel is compiled
+ * for go by this and not by the size itself, so that there are few of them. */
+int64_t size_class(int64_t count);
+
 typedef struct Grid {
     int64_t blocks;
     int threads;
@@ -53,6 +61,11 @@ typedef struct Grid {
 /* Adds the launch of kernels/`file`. */
 void finish_launch(const Gpu *gpu, Emitter *emitter, const char *variant, const char *file,
                    Grid grid);
+
+/* Room for `bytes` of partial results from each of `splits` blocks, and its name, PARTIALS. One
+ * kernel serves split and unsplit sizes. */
+int add_partials(Schedule *schedule, int64_t splits, int64_t bytes);
+void emit_partials(Emitter *emitter, int partials);
 
 /* Makes idx wide enough for a count that only the template forms. */
 void reserve_index(Emitter *emitter, int64_t count);

@@ -70,18 +70,18 @@ bool schedule_convolution(const Gpu *gpu, Schedule *schedule, const Kernel *kern
     const int64_t gangs = min_of(workers / band, ceil_div(rows - 2, 2));
 
     reserve_index(emitter, max_of(image[0] * span, rows));
-    emit_constant(emitter, "IMAGES", image[0]);
+    emit_size(emitter, "IMAGES", image[0]);
     emit_constant(emitter, "K", image[1]);
-    emit_constant(emitter, "TF32", true);
-    emit_constant(emitter, "GANGS", gangs);
+    emit_constant(emitter, "FORMAT", FORMAT_TF32);
+    emit_size(emitter, "GANGS", gangs);
     emit_constant(emitter, "PAIRED", paired);
-    emit_constant(emitter, "HEIGHT", image[2]);
-    emit_constant(emitter, "WIDTH", image[3]);
+    emit_size(emitter, "HEIGHT", image[2]);
+    emit_size(emitter, "WIDTH", image[3]);
     emit_constant(emitter, "FILTERS", filter[0]);
     emit_constant(emitter, "TAPS", filter[3]);
     emit_constant(emitter, "TILE_FILTERS", outputs);
     emit_constant(emitter, "STAGES", STRIPS);
-    emit_constant(emitter, "BAND", band);
+    emit_size(emitter, "BAND", band);
     emit_hooks(emitter, &convolution, paired);
     finish_launch(gpu, emitter, "convolve, TF32 on wgmma", "convolve_wgmma.cu",
                   (Grid){gangs * band * groups, (1 + STRIPS) * WARPGROUP, shared_bytes});
@@ -98,17 +98,18 @@ bool schedule_stencil(const Matmul *matmul) {
         return false;
     const Product *product = &geometry.product;
     const int64_t height = geometry.extent[0];
-    const int64_t rows = ceil_div(
-        height,
-        ceil_div(height, tuned(matmul->gpu, "stencil_rows",
-                               geometry.taps[0] * geometry.sliding[0].stride <= 3 ? 16 : 8)));
+    const int most_rows = tuned(matmul->gpu, "stencil_rows",
+                                geometry.taps[0] * geometry.sliding[0].stride <= 3 ? 16 : 8);
+    const int64_t rows = sizes_vary(matmul->schedule)
+                             ? min_of(size_class(height), most_rows)
+                             : ceil_div(height, ceil_div(height, most_rows));
     const int64_t threads = matmul->batch * geometry.image_count * geometry.filters *
                             ceil_div(height, rows) * geometry.extent[1];
 
     Emitter *emitter = emitter_start(matmul->schedule, matmul->kernel);
     reserve_index(emitter, threads);
     emit_constant(emitter, "TF32", matmul->kernel->root->tf32);
-    emit_constant(emitter, "BATCH", matmul->batch);
+    emit_size(emitter, "BATCH", matmul->batch);
     emit_constant(emitter, "ROWS", rows);
     emit_constant(emitter, "BATCH_INNERMOST",
                   matmul->batch > 1 && lane_fit(emitter, NULL, product->batch).cost <

@@ -70,8 +70,8 @@ void schedule_loop(const Gpu *gpu, Schedule *schedule, const Kernel *kernel) {
         min_of(quads - in_registers, (gpu->shared_bytes - fixed_bytes) / quad_bytes);
 
     Emitter *emitter = emitter_start(schedule, kernel);
-    emit_constant(emitter, "STEPS", loop->shape.dim[0]);
-    emit_constant(emitter, "ROWS", rows);
+    emit_size(emitter, "STEPS", loop->shape.dim[0]);
+    emit_size(emitter, "ROWS", rows);
     emit_constant(emitter, "WIDTH", width);
     emit_constant(emitter, "SLICES", spread.slices);
     emit_constant(emitter, "PARTS", spread.parts);

@@ -16,6 +16,7 @@ typedef struct Passes {
     Frame frame;
     int held;
     int64_t groups, runs; /* As in schedule_teams.c. */
+    bool sizes_vary;      /* If so, `runs` is the most of a whole class of lengths. */
     int threads, team, depth, cluster;
 } Passes;
 
@@ -81,7 +82,9 @@ static Frame choose_frame(const Emitter *probe) {
 static void size_passes(const Gpu *gpu, Passes *p) {
     const int lanes = p->frame.lanes;
     const int64_t neighbours =
-        runs_along(p) ? 1 : min_of(power_of_two_at_least(p->groups), LINE / lanes);
+        runs_along(p)
+            ? 1
+            : min_of((p->sizes_vary ? size_class : power_of_two_at_least)(p->groups), LINE / lanes);
     const int usual_depth = tuned(gpu, "pass_depth", 16 / max_of(lanes, 2));
     const int64_t deepest = max_of(1, REGISTER_VALUES / (max_of(lanes, 2) * max_of(p->held, 1)));
     p->threads =
@@ -99,7 +102,7 @@ static void size_passes(const Gpu *gpu, Passes *p) {
     const int64_t bytes = 4 * p->runs * neighbours * lanes * max_of(p->held, 1);
     const int64_t slice = tuned(gpu, "pass_slice", SLICE_BYTES);
     while (gpu->hopper && p->cluster < min_of(LARGEST_CLUSTER, p->team) &&
-           (bytes > slice * p->cluster || blocks(p) < gpu->multiprocessors))
+           (bytes > slice * p->cluster || (!p->sizes_vary && blocks(p) < gpu->multiprocessors)))
         p->cluster *= 2;
     while (p->threads < LARGEST_BLOCK && bytes * BLOCK > slice * p->cluster * p->threads) {
         p->threads *= 2;
@@ -118,6 +121,10 @@ static Passes start_passes(const Gpu *gpu, Schedule *schedule, const Kernel *ker
     p.groups = extent_of(&p, kernel, ROW) * ceil_div(extent_of(&p, kernel, COLUMN), outputs);
     p.runs = extent_of(&p, kernel, SEGMENT) *
              ceil_div(extent_of(&p, kernel, POSITION), p.frame.lanes / outputs);
+    p.sizes_vary = sizes_vary(schedule);
+    if (p.sizes_vary) /* Past what registers hold, unused room would cost resident blocks. */
+        p.runs =
+            p.runs <= 4 * BLOCK ? size_class(max_of(p.runs, 16)) : power_of_two_at_least(p.runs);
     for (int most = 2; most; most--) {
         *emitter = emitter_start(schedule, kernel);
         p.held = emit_sweep_hooks(*emitter, &p.frame, (Holding){most, .least_cost = 1});
@@ -147,11 +154,12 @@ void schedule_passes(const Gpu *gpu, Schedule *schedule, const Kernel *kernel) {
     const Passes p = start_passes(gpu, schedule, kernel, &emitter);
     reserve_index(emitter, max_of(p.groups, p.runs) * p.frame.lanes);
     for (int i = 0; i < COUNT_OF(extents); i++)
-        emit_constant(emitter, extents[i], extent_of(&p, kernel, i));
+        emit_size(emitter, extents[i], extent_of(&p, kernel, i));
     emit_constant(emitter, "ALONG", runs_along(&p));
     emit_constant(emitter, "LANES", p.frame.lanes);
     emit_constant(emitter, "TEAM", p.team);
     emit_constant(emitter, "DEPTH", p.depth);
+    emit_constant(emitter, "BATCHES", batches(&p));
     /* A full share leaves too few of a third of the registers for a norm's weights. */
     const bool crowded =
         batches(&p) == 1 && p.depth * max_of(p.frame.lanes, 2) > REGISTER_VALUES / 2;

@@ -25,6 +25,13 @@ static int64_t patch_extent(const Tiling *tiling, int side) {
            (geometry->taps[side] - 1) * geometry->sliding[side].dilation + 1;
 }
 
+static int64_t count_boxes(const Tiling *tiling) {
+    const Geometry *geometry = &tiling->geometry;
+    return ceil_div(geometry->image_count, tiling->images) *
+           ceil_div(geometry->extent[0], tiling->box[0]) *
+           ceil_div(geometry->extent[1], tiling->box[1]);
+}
+
 static double larger(double a, double b) {
     return a > b ? a : b;
 }
@@ -33,7 +40,7 @@ static double larger(double a, double b) {
 static bool assess(const Matmul *matmul, Tiling *tiling) {
     const Gpu *gpu = matmul->gpu;
     const Geometry *geometry = &tiling->geometry;
-    const int groups = 2 * tiling->steps, products = matmul->tf32 ? 1 : 6;
+    const int groups = 2 * tiling->steps, products = matmul->format == FORMAT_BF16X6 ? 6 : 1;
     const int64_t taps = geometry->taps[0] * geometry->taps[1];
     const int64_t slabs = ceil_div(geometry->k_length, (int64_t)groups * group_k(matmul));
     const int64_t rows = tiling->images * patch_extent(tiling, 0);
@@ -42,11 +49,11 @@ static bool assess(const Matmul *matmul, Tiling *tiling) {
         group_k(matmul) * (geometry->along_k ? ceil_div(pixels * groups, WARPGROUP)
                                              : ceil_div(pixels, WARPGROUP) * groups);
     const int64_t turns = taps * tiling->steps;
-    tiling->restarts = !matmul->tf32 && slabs * turns * products > LONGEST_CHAIN;
+    tiling->restarts = products > 1 && slabs * turns * products > LONGEST_CHAIN;
     const int64_t registers =
         (int64_t)tiling->fragments *
             (tiling->filters / 2 * (1 + tiling->restarts) + group_bytes(matmul) / 2 + 2) +
-        in_flight * 3 / 2 + (geometry->turned ? 48 : 64);
+        in_flight * 3 / 2 + (geometry->turned ? 48 : 64) + (is_half(matmul->format) ? 16 : 0);
     if (in_flight > MOST_IN_FLIGHT || registers > 255 || turns > MOST_TAPS)
         return false;
 
@@ -64,7 +71,7 @@ static bool assess(const Matmul *matmul, Tiling *tiling) {
         return false;
 
     /* Fitted to an H100, on which these costs mostly add up rather than overlap. */
-    const double per_mma = tiling->filters / (gpu->hopper ? 2.0 : 1.25);
+    const double per_mma = tiling->filters / (matmul->on_wgmma ? 2.0 : 1.25);
     const double reading = group_bytes(matmul) + products * tiling->filters / 4.0;
     const double multiplying =
         (double)(turns * tiling->fragments) * larger(products * per_mma, reading);
@@ -73,9 +80,7 @@ static bool assess(const Matmul *matmul, Tiling *tiling) {
                             (tiling->keeps_filters ? 0 : (double)slab_bytes / 100);
     const double storing = tiling->fragments * tiling->filters * 20.0 * (1 + 16.0 / tiling->box[1]);
     const double per_tile = (double)slabs * (0.9 * multiplying + fetching + 100) + storing;
-    tiling->boxes = ceil_div(geometry->image_count, tiling->images) *
-                    ceil_div(geometry->extent[0], tiling->box[0]) *
-                    ceil_div(geometry->extent[1], tiling->box[1]);
+    tiling->boxes = count_boxes(tiling);
     const int64_t tiles =
         matmul->batch * tiling->boxes * ceil_div(geometry->filters, tiling->filters);
     const int64_t each = ceil_div(tiles, gpu->multiprocessors);
@@ -137,7 +142,8 @@ static void launch(const Matmul *matmul, const Tiling *tiling) {
     Emitter *emitter = emitter_start(matmul->schedule, matmul->kernel);
     reserve_index(emitter, (tiling->boxes + workers) * tiling->images);
     const Constant constants[] = {
-        {"TF32", matmul->tf32},
+        {"FORMAT", matmul->format},
+        {"ON_WGMMA", matmul->on_wgmma},
         {"TILE_IMAGES", tiling->images},
         {"TILE_Y", tiling->box[0]},
         {"TILE_X", tiling->box[1]},
@@ -150,10 +156,10 @@ static void launch(const Matmul *matmul, const Tiling *tiling) {
         {"ALONG_K", geometry->along_k},
         {"KEEPS_FILTERS", tiling->keeps_filters},
         {"RESTARTS", tiling->restarts},
-        {"WORKERS", workers},
         {"RESIDENT_BLOCKS", tiling->resident},
     };
     emit_constants(emitter, constants, COUNT_OF(constants));
+    emit_size(emitter, "WORKERS", workers);
     emit_scratch(emitter, "PACKED", packed);
 
     emit_geometry(emitter, geometry, geometry->k_lanes,
@@ -162,24 +168,44 @@ static void launch(const Matmul *matmul, const Tiling *tiling) {
         matmul->schedule->plan->arena,
         "contract by patches, %s on %s: %d filters, %dx%dx%d positions, %dx%d taps of %d k, %d "
         "resident",
-        matmul->tf32 ? "TF32" : "bf16x6", gpu->hopper ? "wgmma" : "mma.sync", tiling->filters,
+        format_name(matmul), matmul->on_wgmma ? "wgmma" : "mma.sync", tiling->filters,
         tiling->images, tiling->box[0], tiling->box[1], (int)geometry->taps[0],
         (int)geometry->taps[1], 2 * tiling->steps * group_k(matmul), tiling->resident);
     finish_launch(gpu, emitter, variant, "contract_patch.cu",
                   (Grid){kinds * workers, WARPGROUP, tiling->shared_bytes});
 }
 
+/* What tiles are chosen for when sizes vary: a large batch, and a long sequence. In a convolution
+ * along one axis the batch is y. */
+static Geometry typical(Geometry geometry) {
+    enum { LARGE_BATCH = 256, LONG_SEQUENCE = 4096, SHORT_SEQUENCE = 64 };
+    if (geometry.images.count) {
+        geometry.image_count = LARGE_BATCH;
+    } else if (!geometry.sliding[0].tap.count && geometry.sliding[1].tap.count) {
+        geometry.extent[0] = geometry.y.count ? LARGE_BATCH : 1;
+        geometry.extent[1] = geometry.extent[1] > SHORT_SEQUENCE ? LONG_SEQUENCE : SHORT_SEQUENCE;
+    }
+    return geometry;
+}
+
 bool schedule_patches(const Matmul *matmul, bool even_if_small) {
-    const bool is_convolution = has_windows(matmul);
+    const bool is_convolution = has_windows(matmul), vary = sizes_vary(matmul->schedule);
+    if (vary && !is_convolution && !even_if_small)
+        return false;
     Tiling best = {0};
     for (int sides = 2; sides >= 0; sides--) {
         Geometry geometry;
-        if (allowed(matmul->gpu, "patch_sides", sides + 1) &&
-            find_geometry(matmul, sides, &geometry))
-            try_tilings(matmul, &geometry, &best);
+        if (!allowed(matmul->gpu, "patch_sides", sides + 1) ||
+            !find_geometry(matmul, sides, &geometry) || (vary && best.resident))
+            continue;
+        const Geometry assumed = vary ? typical(geometry) : geometry;
+        try_tilings(matmul, &assumed, &best);
+        if (vary)
+            best.geometry = geometry;
     }
     if (!best.resident || (!even_if_small && !is_convolution && best.geometry.filters <= 32))
         return false;
+    best.boxes = count_boxes(&best);
     const int64_t tiles =
         matmul->batch * best.boxes * ceil_div(best.geometry.filters, best.filters);
     const bool is_large = matmul->batch * matmul->m * matmul->n * matmul->k >= SMALLEST_PRODUCT;

@@ -15,6 +15,7 @@ typedef struct Teams {
     int lanes, team, depth;
     int64_t groups; /* Outputs, with the lanes of one thread counted as one. */
     int64_t runs;   /* Hook calls for each group. */
+    bool sizes_vary;
 } Teams;
 
 static int64_t group_tiles(const Teams *teams) {
@@ -25,7 +26,8 @@ static int power_of_two_within(int64_t wanted, int64_t least, int64_t most) {
     return (int)max_of(least, min_of(power_of_two_at_least(wanted), most));
 }
 
-static void count_work(Teams *teams, const Shape *shape) {
+static void count_work(const Schedule *schedule, Teams *teams, const Shape *shape) {
+    teams->sizes_vary = sizes_vary(schedule);
     teams->groups = axes_extent(teams->rows, shape) *
                     ceil_div(axes_extent(teams->columns, shape), teams->along ? 1 : teams->lanes);
     teams->runs = axes_extent(teams->segments, shape) *
@@ -39,14 +41,19 @@ static void size_teams(const Gpu *gpu, Teams *teams, int usual_depth) {
     const int depth = tuned(gpu, "team_depth", usual_depth);
     const int64_t useful = ceil_div(teams->runs, depth);
     int team = power_of_two_within(useful, min_of(teams->runs, 2), BLOCK);
+    if (teams->sizes_vary)
+        team = (int)size_class(max_of(team, 2));
     if (!teams->along) {
         const int64_t filling =
             ceil_div((int64_t)BLOCKS_TO_FILL * gpu->multiprocessors * BLOCK, teams->groups);
         const int neighbours = power_of_two_within(teams->groups, 1, LINE / teams->lanes);
         team = power_of_two_within(min_of(useful, filling), 1, BLOCK / neighbours);
+        if (teams->sizes_vary && team > 1)
+            team = BLOCK / (int)min_of(size_class(neighbours), LINE / teams->lanes);
     }
     teams->team = power_of_two_within(tuned(gpu, "team", team), 1, BLOCK);
-    teams->depth = (int)min_of(depth, ceil_div(teams->runs, teams->team));
+    teams->depth =
+        teams->sizes_vary ? depth : (int)min_of(depth, ceil_div(teams->runs, teams->team));
 }
 
 static Emitter *start_teams(Schedule *schedule, const Kernel *kernel, const Teams *teams) {
@@ -55,10 +62,10 @@ static Emitter *start_teams(Schedule *schedule, const Kernel *kernel, const Team
     reserve_index(emitter, max_of(teams->groups, teams->runs) * teams->lanes);
     reserve_index(emitter, node_elements(kernel->work->args[0]) / node_elements(kernel->work));
     emit_reducer(emitter, kernel->work);
-    emit_constant(emitter, "ROWS", axes_extent(teams->rows, shape));
-    emit_constant(emitter, "COLUMNS", axes_extent(teams->columns, shape));
-    emit_constant(emitter, "SEGMENTS", axes_extent(teams->segments, shape));
-    emit_constant(emitter, "LENGTH", axes_extent(teams->length, shape));
+    emit_size(emitter, "ROWS", axes_extent(teams->rows, shape));
+    emit_size(emitter, "COLUMNS", axes_extent(teams->columns, shape));
+    emit_size(emitter, "SEGMENTS", axes_extent(teams->segments, shape));
+    emit_size(emitter, "LENGTH", axes_extent(teams->length, shape));
     emit_constant(emitter, "ALONG", teams->along);
     emit_constant(emitter, "LANES", teams->lanes);
     emit_constant(emitter, "TEAM", teams->team);
@@ -82,10 +89,9 @@ static void launch_reduce(const Gpu *gpu, Schedule *schedule, const Kernel *kern
                           const Teams *teams, int64_t splits, int partials, bool gathering) {
     Emitter *emitter = start_teams(schedule, kernel, teams);
     const int outputs = teams->along ? 1 : teams->lanes;
-    emit_constant(emitter, "SPLITS", splits);
+    emit_size(emitter, "SPLITS", splits);
     emit_constant(emitter, "GATHERING", gathering);
-    if (splits > 1)
-        emit_scratch(emitter, "PARTIALS", partials);
+    emit_partials(emitter, partials);
     emit_condition_hook(emitter, 1);
     if (!gathering)
         emit_load_hook(emitter, "load", kernel->work->args[0],
@@ -95,11 +101,9 @@ static void launch_reduce(const Gpu *gpu, Schedule *schedule, const Kernel *kern
                                  {"position", teams->length}},
                                 .along = teams->along ? 3 : 1,
                                 .lanes = teams->lanes});
-    if (gathering || splits == 1)
-        emit_store_hook(emitter, "store",
-                        &(Frame){{{"row", teams->rows}, {"column", teams->columns}},
-                                 .along = 1,
-                                 .lanes = outputs});
+    emit_store_hook(
+        emitter, "store",
+        &(Frame){{{"row", teams->rows}, {"column", teams->columns}}, .along = 1, .lanes = outputs});
     int64_t blocks = group_tiles(teams) * (gathering ? 1 : splits);
     if (kernel->condition)
         blocks = min_of(blocks, 4 * (int64_t)gpu->multiprocessors);
@@ -141,7 +145,7 @@ void schedule_reduce(const Gpu *gpu, Schedule *schedule, const Kernel *kernel) {
                         .length = length,
                         .along = true};
     teams.lanes = lane_fit(probe, x, teams.along ? length : columns).width;
-    count_work(&teams, &x->shape);
+    count_work(schedule, &teams, &x->shape);
     size_teams(gpu, &teams, 16 / (int)max_of(teams.lanes, 2));
 
     /* Many more blocks than fit at once, so that the last of them leave little idle. */
@@ -153,19 +157,18 @@ void schedule_reduce(const Gpu *gpu, Schedule *schedule, const Kernel *kernel) {
                            gpu->multiprocessors;
     int64_t splits = max_of(1, min_of(wanted / group_tiles(&teams), batches / 4));
     splits = ceil_div(batches, ceil_div(batches, splits));
-    if (splits == 1) {
-        launch_reduce(gpu, schedule, kernel, &teams, 1, 0, false);
-        return;
-    }
     const int partials =
-        plan_add_buffer(schedule->plan, node_elements(reduce) * splits * state_bytes(reduce));
+        add_partials(schedule, splits, node_elements(reduce) * state_bytes(reduce));
     launch_reduce(gpu, schedule, kernel, &teams, splits, partials, false);
-    const Teams gatherers = {.rows = axes_joined(teams.rows, teams.columns),
-                             .along = true,
-                             .lanes = 1,
-                             .depth = 1,
-                             .groups = node_elements(reduce),
-                             .team = power_of_two_within(splits / 2, 1, BLOCK)};
+    if (splits == 1)
+        return;
+    const Teams gatherers = {
+        .rows = axes_joined(teams.rows, teams.columns),
+        .along = true,
+        .lanes = 1,
+        .depth = 1,
+        .groups = node_elements(reduce),
+        .team = sizes_vary(schedule) ? WARP : power_of_two_within(splits / 2, 1, BLOCK)};
     launch_reduce(gpu, schedule, kernel, &gatherers, splits, partials, true);
 }
 
@@ -174,15 +177,16 @@ static void emit_board(const Gpu *gpu, Emitter *emitter, const Teams *teams, int
     const int radix_bits = __builtin_ctz((unsigned)min_of(teams->team, WARP));
     const int64_t nodes = 2 * power_of_two_at_least(chunks);
     emit_constant(emitter, "RADIX_BITS", radix_bits);
-    emit_constant(emitter, "LEVELS", ceil_div(__builtin_ctzll((uint64_t)nodes) - 1, radix_bits));
+    emit_size(emitter, "LEVELS", ceil_div(__builtin_ctzll((uint64_t)nodes) - 1, radix_bits));
     const int64_t words = nodes * teams->groups * (teams->along ? 1 : teams->lanes) *
                           (dtype_size(emitter->kernel->work->dtype) == 8 ? 2 : 1);
     const int board = plan_add_buffer(emitter->schedule->plan, 8 * words);
     Emitter *clear = emitter_start(emitter->schedule, emitter->kernel);
-    emit_constant(clear, "WORDS", words);
+    reserve_index(clear, words);
+    emit_size(clear, "WORDS", words);
     emit_scratch(clear, "CLEARED", board);
     finish_launch(gpu, clear, "clear", "clear.cu", (Grid){ceil_div(words, BLOCK), BLOCK});
-    emit_constant(emitter, "NODES", nodes);
+    emit_size(emitter, "NODES", nodes);
     emit_scratch(emitter, "BOARD", board);
 }
 
@@ -198,7 +202,7 @@ void schedule_scan(const Gpu *gpu, Schedule *schedule, const Kernel *kernel) {
         teams = (Teams){.rows = others, .length = length, .along = true};
     const Axes along = teams.along ? length : columns;
     teams.lanes = (int)min_of(lane_fit(probe, x, along).width, lane_fit(probe, NULL, along).width);
-    count_work(&teams, &x->shape);
+    count_work(schedule, &teams, &x->shape);
     const bool wide = dtype_size(x->dtype) == 8, is_long = teams.runs >= 16 * (int64_t)BLOCK;
     const int64_t enough = (int64_t)tuned(gpu, "scan_blocks", 4) * gpu->multiprocessors;
     size_teams(gpu, &teams, teams.along && teams.lanes == 4 && !is_long ? 4 : 8);

@@ -101,6 +101,13 @@ void emit_prepared(Emitter *emitter, const char *name, int buffer);
 /* The frame's axes are those of `node`, which may be a new view or map of the kernel's operands. */
 void emit_load_hook(Emitter *emitter, const char *name, Node *node, const Frame *frame);
 
+/* Whether the lanes of `node` are always one aligned vector in memory, or else zeros. */
+bool lies_in_vectors(const Plan *plan, Node *node, const Frame *frame);
+
+/* For such a node, a hook that loads nothing. After `live` it takes `const void **address` and
+ * `lanes_t *present`, which it leaves 0 for zeros. */
+void emit_address_hook(Emitter *emitter, const char *name, Node *node, const Frame *frame);
+
 /* The frame's axes are those of the kernel's root. */
 void emit_store_hook(Emitter *emitter, const char *name, const Frame *frame);
 

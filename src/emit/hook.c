@@ -425,6 +425,23 @@ void emit_load_hook(Emitter *emitter, const char *name, Node *node, const Frame 
                trace_load(scratch, plan, node, frame));
 }
 
+bool lies_in_vectors(const Plan *plan, Node *node, const Frame *frame) {
+    const Trace *trace = trace_load(arena_scratch(plan->arena), plan, node, frame);
+    return trace->result->kind == VALUE_LOADED && trace->result->access->place &&
+           !trace->picks.count && access_is_whole(trace, trace->result->access);
+}
+
+void emit_address_hook(Emitter *emitter, const char *name, Node *node, const Frame *frame) {
+    const Plan *plan = emitter->schedule->plan;
+    const Trace *trace = trace_load(arena_scratch(plan->arena), plan, node, frame);
+    const Access *access = trace->result->access;
+    print_signature(&emitter->hooks, name, frame, ", const void **address, lanes_t *present");
+    print_indices(emitter, trace, 0);
+    text_add(&emitter->hooks, "    *address = ");
+    print_address(emitter, access, FIRST_LANE);
+    text_add(&emitter->hooks, ";\n    *present = %s;\n}\n\n", live_lanes(trace, access->bound));
+}
+
 void emit_store_hook(Emitter *emitter, const char *name, const Frame *frame) {
     const Plan *plan = emitter->schedule->plan;
     const Kernel *kernel = emitter->kernel;

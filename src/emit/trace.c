@@ -494,6 +494,15 @@ static bool groups_live_together(const Trace *trace, const Bound *bound, int wid
     return trace->lane_extent % width == 0;
 }
 
+bool access_is_whole(const Trace *trace, const Access *access) {
+    const int lanes = trace->indexer.lanes;
+    return index_is_regular(access->index) && index_lane_step(access->index) == 1 &&
+           lanes * dtype_size(access->node->dtype) <=
+               trace->plan->buffers.items[access->place->buffer].alignment &&
+           index_groups_align(&trace->indexer, access->index, lanes, lanes, 0) &&
+           groups_live_together(trace, access->bound, lanes);
+}
+
 int access_width(const Trace *trace, const Access *access) {
     enum { WIDEST_ELEMENTS = 4, WIDEST_BYTES = 16 };
     const int64_t step = index_lane_step(access->index);

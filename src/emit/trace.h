@@ -108,4 +108,7 @@ const Value *trace_scalar(Trace *trace, const Node *node);
 int access_width(const Trace *trace, const Access *access);
 int access_phase(const Trace *trace, const Access *access);
 
+/* Whether all the lanes of an access are one aligned vector, and live or die together. */
+bool access_is_whole(const Trace *trace, const Access *access);
+
 #endif

@@ -146,14 +146,19 @@ static bool joins_heads(const Node *root, const Node *node) {
            node->shape.dim[node->shape.rank - 1] % root->shape.dim[2] == 0;
 }
 
-/* A view costs its readers nothing, so what it views is stored. But parts that are interleaved are
- * cheaper to scatter once than to gather. */
+static bool widens_half(const Node *node) {
+    return node->kind == NODE_MAP && node->op == OP_CAST &&
+           (node->args[0]->dtype == F16 || node->args[0]->dtype == BF16) && node->dtype == F32;
+}
+
+/* A view or a widening costs its readers nothing, so its argument is stored. But parts that are
+ * interleaved are cheaper to scatter once than to gather. */
 static Node *node_to_store(const Planner *planner, Node *node) {
     const Node *root = planner->fusion[node->id].root;
     if (is_shared_out(planner, root))
         return node;
     while (!plan_place(planner->plan, node) && root != node && !joins_heads(root, node) &&
-           (node->kind == NODE_VIEW || node->kind == NODE_RESHAPE))
+           (node->kind == NODE_VIEW || node->kind == NODE_RESHAPE || widens_half(node)))
         node = node->args[0];
     return node;
 }

@@ -22,6 +22,10 @@ static void add_rnn_steps(Text *text) {
 
 #define MATMUL "input a: f32[4096, 4096]\ninput b: f32[4096, 4096]\noutput mm(a, b)\n"
 
+#define HALF_LINEAR                                                                                \
+    "input x: bf16[4096, 4096]\ninput w: bf16[4096, 4096]\ninput b: bf16[4096]\n"                  \
+    "output gelu(addmm(b, x, t(w)))\n"
+
 const CudaProgram cuda_programs[] = {
     {"conv2d_mish_mish", "TF32 on mma.sync", "convolve, TF32 on wgmma", CONVOLUTION, true},
     {"conv2d_mish_mish_in_float32", "bf16x6 on mma.sync", "patches, bf16x6 on wgmma", CONVOLUTION},
@@ -43,6 +47,20 @@ const CudaProgram cuda_programs[] = {
      "input a: f32[32768, 32]\ninput b: f32[32, 32768]\noutput mm(a, b)\n"},
     {"large_matmul", "bf16x6 on mma.sync", "bf16x6 on wgmma", MATMUL},
     {"large_matmul_in_tf32", ON_BOTH("TF32"), MATMUL, true},
+    {"long_k_matmul", ON_BOTH("staggered"),
+     "input a: f32[256, 524288]\ninput b: f32[524288, 256]\noutput mm(a, b)\n"},
+    {"half_matmul", ON_BOTH("copied bfloat16 on mma.sync"), HALF_LINEAR},
+    {"half_matmul_on_wgmma", "copied bfloat16 on mma.sync", "copied bfloat16 on wgmma", HALF_LINEAR,
+     .tuning = "half_wgmma=1"},
+    {"autocast_matmul", ON_BOTH("copied float16"),
+     "input a: f16[1000, 4096]\ninput b: f32[4096, 3001]\noutput mm(a, _to_copy(b, "
+     "dtype=\"f16\"))\n"},
+    {"half_convolution", ON_BOTH("patches, float16 on mma.sync"),
+     "input x: f16[64, 128, 56, 56]\ninput w: f16[128, 128, 3, 3]\n"
+     "output relu(convolution(x, w, none, 1, 1))\n"},
+    {"half_convolution_channels_last", ON_BOTH("copied bfloat16"),
+     "input x: bf16[64, 28, 28, 256]\ninput w: bf16[256, 256, 3, 3]\n"
+     "output permute(convolution(permute(x, [0, 3, 1, 2]), w, none, 1, 1), [0, 2, 3, 1])\n"},
     {"deep_matmul", ON_BOTH("gathering partial sums"),
      "input a: f32[100, 65536]\ninput b: f32[65536, 50]\noutput mm(a, b)\n"},
     {"pointwise", ON_BOTH("map"),
@@ -101,7 +119,8 @@ Schedule schedule_program(Arena *arena, const CudaProgram *program, bool hopper)
     graph->arena = arena;
     lower_program(&parsed, &options, graph);
 
-    const Gpu gpu = hopper ? (Gpu){132, 227 * 1024, true, ""} : (Gpu){108, 163 * 1024, false, ""};
+    const Gpu gpu = hopper ? (Gpu){132, 227 * 1024, true, program->tuning}
+                           : (Gpu){108, 163 * 1024, false, program->tuning};
     rewrite_graph(graph, cuda_loop_capacity(&gpu));
     Schedule schedule = {.plan = plan_graph(graph, (Judge){cuda_objection, &gpu})};
     for (int i = 0; i < schedule.plan->kernels.count; i++)

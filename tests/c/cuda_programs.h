@@ -10,6 +10,7 @@ typedef struct CudaProgram {
     const char *text;
     bool tf32;
     void (*add_text)(Text *text); /* For one too long to write out. */
+    const char *tuning;           /* As BALUN_CUDA_TUNE, or null. */
 } CudaProgram;
 
 /* Up to one with no name. */

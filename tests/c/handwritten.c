@@ -6,7 +6,7 @@
 
 #include <string.h>
 
-enum { MEMORY_WORDS = 16384, TEST_SHARED_BYTES = 8192 };
+enum { MEMORY_WORDS = 16384, TEST_SHARED_BYTES = 44 << 10 };
 
 #define PROBE(name, ...)                                                                           \
     { "probes.cu", #name, __VA_ARGS__ }
@@ -20,8 +20,12 @@ const Handwritten probes[] = {
     PROBE(named_barriers, A100, 3, 3 * WARP),
     PROBE(blocks_start_in_order, A100, MEMORY_WORDS / 2, WARP),
     PROBE(matrix_loads, A100, 1, WARP),
+    PROBE(transposed_matrix_loads, A100, 1, WARP),
+    PROBE(batches_of_copies, A100, 1, WARP),
     PROBE(mma_tf32_fragments, A100, 1, WARP),
     PROBE(mma_bf16_fragments, A100, 1, WARP),
+    PROBE(mma_f16_fragments, A100, 1, WARP),
+    PROBE(mma_f16_range, A100, 1, WARP),
     PROBE(mma_truncation, A100, 1, WARP),
     PROBE(mma_special_values, A100, 1, WARP),
     PROBE(mma_guard_bits, HOPPER, 1, WARP),
@@ -32,6 +36,10 @@ const Handwritten probes[] = {
     PROBE(wgmma_tf32_fragments, HOPPER, 1, WARPGROUP),
     PROBE(wgmma_wide_fragments, HOPPER, 1, WARPGROUP),
     PROBE(wgmma_bf16_fragments, HOPPER, 1, WARPGROUP),
+    PROBE(wgmma_f16_fragments, HOPPER, 1, WARPGROUP),
+    PROBE(wgmma_swizzled_operands, HOPPER, 1, WARPGROUP),
+    PROBE(wgmma_transposed_a, HOPPER, 1, WARPGROUP),
+    PROBE(wgmma_transposed_b, HOPPER, 1, WARPGROUP),
     PROBE(wgmma_truncation, HOPPER, 1, WARPGROUP),
     {0},
 };

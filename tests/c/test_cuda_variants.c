@@ -84,6 +84,14 @@ static void test_split_products(void) {
     CHECK_PRODUCTS(HOPPER, GATHER, cases);
 }
 
+static void test_staggered_products(void) {
+    static const ProductCase cases[] = {
+        {"mma_tile=1,mma_stagger=1,mma_splits=1", 1, 129, 100, 97, true, .non_finite = true},
+        {"mma_tile=1,mma_stagger=1,mma_splits=3", 1, 70, 128, 160, .tf32 = true},
+    };
+    CHECK_PRODUCTS(A100, "staggered", cases);
+}
+
 static void test_wgmma_products(void) {
     static const ProductCase cases[] = {
         {"", 1, 256, 256, 128},
@@ -374,10 +382,10 @@ static void test_loop_spreads(void) {
 }
 
 int main(int argc, char **argv) {
-    return RUN_TESTS(argc, argv, TEST(test_thin_products), TEST(test_every_mma_tile),
-                     TEST(test_split_products), TEST(test_wgmma_products),
-                     TEST(test_identity_is_exact), TEST(test_long_sums_do_not_drift),
-                     TEST(test_tf32_convolutions), TEST(test_patches), TEST(test_stencils),
-                     TEST(test_transposing_maps), TEST(test_pass_shapes), TEST(test_scan_shapes),
-                     TEST(test_reduction_shapes), TEST(test_loop_spreads));
+    return RUN_TESTS(
+        argc, argv, TEST(test_thin_products), TEST(test_every_mma_tile), TEST(test_split_products),
+        TEST(test_staggered_products), TEST(test_wgmma_products), TEST(test_identity_is_exact),
+        TEST(test_long_sums_do_not_drift), TEST(test_tf32_convolutions), TEST(test_patches),
+        TEST(test_stencils), TEST(test_transposing_maps), TEST(test_pass_shapes),
+        TEST(test_scan_shapes), TEST(test_reduction_shapes), TEST(test_loop_spreads));
 }

@@ -17,7 +17,7 @@ static const Fault faults[] = {
     {"misaligned_vector", "is misaligned, at line"},
     {"load_past_the_end", "outside the device's memory"},
     {"index_past_the_end", "index 128 is outside its array"},
-    {"shared_overflow", "8192 bytes from the start of shared memory"},
+    {"shared_overflow", "45056 bytes from the start of shared memory"},
     {"missing_mbarrier_wait", "has 0xffffffff"},
     {"missing_wgmma_wait", "has 0xffffffff"},
     {"missing_wgmma_fence", "no wgmma_fence"},

@@ -46,6 +46,8 @@ INLINE void conversions(const Thread &thread) {
     CHECK(bf16_pair(thread.opaque(0x00018000), thread.opaque(0xff7fffff)), 0xff800002);
     CHECK(is_nan(bf16_pair(0, thread.opaque(0x7f800001))), true);
 
+    CHECK(f16_pair(thread.opaque(0x3f801000), thread.opaque(0xc0003000)), 0xc0023c00);
+    CHECK(f16_pair(thread.opaque(0x33800000), thread.opaque(0xff800000)), 0xfc000001);
     CHECK(f16_from_float(thread.opaque(0x3f801000)), 0x3c00);
     CHECK(f16_from_float(thread.opaque(0x3f803000)), 0x3c02);
     CHECK(f16_from_float(thread.opaque(0x477ff000)), 0x7c00);
@@ -115,6 +117,40 @@ INLINE void matrix_loads(const Thread &thread) {
         CHECK(words[i], 4 * (8 * i + thread.g) + thread.t);
 }
 
+INLINE void transposed_matrix_loads(const Thread &thread) {
+    unsigned short(&rows)[WARP][8] = shared_as<unsigned short[WARP][8]>();
+    for (int column = 0; column < 8; column++)
+        rows[thread.lane ^ 9][column] = 8 * thread.lane + column;
+    sync_block();
+    u32 words[4];
+    load_matrices_transposed(words, rows[thread.lane ^ 9]);
+    for (int i = 0; i < 4; i++) {
+        const u32 low = 8 * (8 * i + 2 * thread.t) + thread.g;
+        CHECK(words[i], low | (low + 8) << 16);
+    }
+}
+
+/* A dead copy writes zeros and reads nothing, and an empty batch counts like any other. */
+INLINE void batches_of_copies(const Thread &thread) {
+    auto &groups = shared_as<Vector<u32, 4>[3][WARP]>();
+    const bool live = thread.lane % 3 != 0;
+    for (int batch = 0; batch < 3; batch++) {
+        groups[batch][thread.lane] = {{1, 1, 1, 1}};
+        copy_async_or_zeros(live, &groups[batch][thread.lane],
+                            live ? thread.memory + 4 * (batch * WARP + thread.lane) : nullptr);
+        commit_copies();
+    }
+    for (int batch = 0; batch < 3; batch++) {
+        await_batches<2>();
+        for (int i = 0; i < 4; i++)
+            CHECK(groups[batch][thread.lane].word[i],
+                  live ? 4 * (batch * WARP + thread.lane) + i : 0);
+        commit_copies();
+    }
+}
+
+enum Type { TF32, BF16, F16 };
+
 /* Small integers with no symmetry, so that products are exact and any wrong layout shows. */
 INLINE int a_at(int row, int k) {
     return (row * 7 + k * k * 3 + row * k) % 23 - 11;
@@ -123,61 +159,78 @@ INLINE int b_at(int k, int column) {
     return (k * 5 + column * column + 2 * k * column) % 199 - 99;
 }
 
-template <bool BF16> INLINE u32 word_of(int first, int second) {
-    return BF16 ? bits_of_float((float)first) >> 16 | bits_of_float((float)second)
-                : bits_of_float((float)first);
+template <Type TYPE> INLINE u32 word_of(int first, int second) {
+    if (TYPE == F16)
+        return f16_from_float((float)first) | (u32)f16_from_float((float)second) << 16;
+    return TYPE == BF16 ? bits_of_float((float)first) >> 16 | bits_of_float((float)second)
+                        : bits_of_float((float)first);
 }
 
-template <bool BF16> INLINE u32 b_word(int word, int column) {
-    return word_of<BF16>(b_at(word << BF16, column), b_at(2 * word + 1, column));
+template <Type TYPE> INLINE u32 b_word(int word, int column) {
+    return word_of<TYPE>(b_at(word << (TYPE != TF32), column), b_at(2 * word + 1, column));
 }
 
 INLINE int row_of(const Thread &thread, bool lower) {
     return thread.index / WARP * 16 + thread.g + 8 * lower;
 }
 
-template <bool BF16> INLINE void fill_a(const Thread &thread, u32 (&a)[4]) {
+template <Type TYPE> INLINE void fill_a(const Thread &thread, u32 (&a)[4]) {
     UNROLL
     for (int i = 0; i < 4; i++) {
         const int row = row_of(thread, i % 2), word = thread.t + i / 2 * 4;
-        a[i] = word_of<BF16>(a_at(row, word << BF16), a_at(row, 2 * word + 1));
+        a[i] = word_of<TYPE>(a_at(row, word << (TYPE != TF32)), a_at(row, 2 * word + 1));
     }
 }
 
 /* Of element i of an accumulator. */
-template <bool BF16> INLINE float product_at(const Thread &thread, int i) {
+template <Type TYPE> INLINE float product_at(const Thread &thread, int i) {
     int sum = 0;
     NO_UNROLL
-    for (int k = 0; k < 8 << BF16; k++)
+    for (int k = 0; k < 8 << (TYPE != TF32); k++)
         sum += a_at(row_of(thread, i / 2 % 2), k) * b_at(k, i / 4 * 8 + 2 * thread.t + i % 2);
     return (float)sum;
 }
 
-template <bool BF16> INLINE void mma_fragments(const Thread &thread) {
+template <Type TYPE> INLINE void mma_fragments(const Thread &thread) {
     u32 a[4];
-    fill_a<BF16>(thread, a);
+    fill_a<TYPE>(thread, a);
     float d[4] = {0.5f, 1.5f, 2.5f, 3.5f};
-    (BF16 ? mma_bf16 : mma_tf32)(d, a, b_word<BF16>(thread.t, thread.g),
-                                 b_word<BF16>(thread.t + 4, thread.g));
+    (TYPE == F16 ? mma_f16
+     : TYPE == BF16
+         ? mma_bf16
+         : mma_tf32)(d, a, b_word<TYPE>(thread.t, thread.g), b_word<TYPE>(thread.t + 4, thread.g));
     for (int i = 0; i < 4; i++)
-        CHECK_FLOAT(d[i], product_at<BF16>(thread, i) + (float)i + 0.5f);
+        CHECK_FLOAT(d[i], product_at<TYPE>(thread, i) + (float)i + 0.5f);
 }
 
 INLINE void mma_tf32_fragments(const Thread &thread) {
-    mma_fragments<false>(thread);
+    mma_fragments<TF32>(thread);
 }
 INLINE void mma_bf16_fragments(const Thread &thread) {
-    mma_fragments<true>(thread);
+    mma_fragments<BF16>(thread);
+}
+
+INLINE void mma_f16_fragments(const Thread &thread) {
+    mma_fragments<F16>(thread);
+}
+
+/* Subnormal operands count, and sums go beyond float16's range. */
+INLINE void mma_f16_range(const Thread &thread) {
+    const u32 word = thread.t == 0 ? (thread.g % 2 ? 0x7bff : 0x0001) : 0,
+              a[4] = {word, word, 0, 0};
+    float d[4] = {};
+    mma_f16(d, a, 0x4400, 0);
+    CHECK_FLOAT(d[0], thread.g % 2 ? 65504.0f * 4 : 0x1p-22f);
 }
 
 /* c plus `count` products of a and b, which are given as the bits of floats. */
-template <bool BF16> INLINE float mma_sum(const Thread &thread, float c, int count, u32 a, u32 b) {
-    const int k = thread.t << BF16;
+template <bool HALF> INLINE float mma_sum(const Thread &thread, float c, int count, u32 a, u32 b) {
+    const int k = thread.t << HALF;
     const u32 word =
-        !BF16 ? (k < count ? a : 0) : (k < count ? a >> 16 : 0) | (k + 1 < count ? a : 0);
+        !HALF ? (k < count ? a : 0) : (k < count ? a >> 16 : 0) | (k + 1 < count ? a : 0);
     const u32 words[4] = {word, word, 0, 0};
     float d[4] = {c, c, c, c};
-    (BF16 ? mma_bf16 : mma_tf32)(d, words, BF16 ? b | b >> 16 : b, 0);
+    (HALF ? mma_bf16 : mma_tf32)(d, words, HALF ? b | b >> 16 : b, 0);
     return d[0];
 }
 
@@ -280,6 +333,8 @@ INLINE void register_handover(const Thread &thread) {
 template <int COUNT> INLINE void wgmma(float (&d)[COUNT], const u32 (&a)[4], u64 b, bool add) {
     if constexpr (COUNT == 64)
         wgmma_bf16(d, a, b, add);
+    else if constexpr (COUNT == 32)
+        wgmma_f16(d, a, b, add);
     else
         wgmma_tf32(d, a, b, add);
 }
@@ -303,29 +358,73 @@ INLINE void wgmma_twice(float (&d)[COUNT], u32 (&a)[4], u64 first, u64 second) {
 }
 
 /* The operand starts three columns in, which the descriptor reaches both ways. */
-template <bool BF16, int COUNT> INLINE void wgmma_fragments(const Thread &thread) {
+template <Type TYPE, int COUNT> INLINE void wgmma_fragments(const Thread &thread) {
     constexpr int columns = 2 * COUNT, skipped = 3;
     auto &b = shared_as<u32[2][columns + 8][4]>();
     for (int i = thread.index; i < 8 * columns; i += THREADS)
-        b[i % 8 / 4][skipped + i / 8][i % 4] = b_word<BF16>(i % 8, i / 8);
+        b[i % 8 / 4][skipped + i / 8][i % 4] = b_word<TYPE>(i % 8, i / 8);
     u32 a[4];
-    fill_a<BF16>(thread, a);
+    fill_a<TYPE>(thread, a);
     float d[COUNT];
     wgmma_twice(d, a, matrix_descriptor(b[0][skipped], sizeof b[0]),
                 matrix_descriptor(b, sizeof b[0]) + skipped);
     UNROLL
     for (int i = 0; i < COUNT; i++)
-        CHECK_FLOAT(d[i], 2 * product_at<BF16>(thread, i));
+        CHECK_FLOAT(d[i], 2 * product_at<TYPE>(thread, i));
 }
 
 INLINE void wgmma_tf32_fragments(const Thread &thread) {
-    wgmma_fragments<false, 48>(thread);
+    wgmma_fragments<TF32, 48>(thread);
 }
 INLINE void wgmma_wide_fragments(const Thread &thread) {
-    wgmma_fragments<false, 96>(thread);
+    wgmma_fragments<TF32, 96>(thread);
 }
 INLINE void wgmma_bf16_fragments(const Thread &thread) {
-    wgmma_fragments<true, 64>(thread);
+    wgmma_fragments<BF16, 64>(thread);
+}
+
+INLINE void wgmma_f16_fragments(const Thread &thread) {
+    wgmma_fragments<F16, 32>(thread);
+}
+
+/* Both operands are in swizzled lines of 64 halves. The product is of the third 16 of their 64 k.
+ */
+template <Type TYPE, bool A_TRANSPOSED, bool B_TRANSPOSED, int COUNT>
+INLINE void wgmma_swizzled(const Thread &thread) {
+    constexpr int first_k = 32, panel_bytes = 64 * 128;
+    auto &lines = shared_as<unsigned short[64 + 2 * COUNT][64], 1024>();
+    for (int i = thread.index; i < (64 + 2 * COUNT) * 16; i += THREADS) {
+        const int k = i % 16, row = i / 16; /* Those of a, then those of b. */
+        const bool transposed = row < 64 ? A_TRANSPOSED : B_TRANSPOSED;
+        const int line = transposed ? row / 64 * 64 + first_k + k : row;
+        const int place = transposed ? row % 64 : first_k + k;
+        lines[line][place ^ line % 8 * 8] =
+            word_of<TYPE>(row < 64 ? a_at(row, k) : b_at(k, row - 64), 0);
+    }
+    float d[COUNT] = {};
+    fence_for_async_readers();
+    sync_block();
+    pin(d);
+    wgmma_fence();
+    wgmma_half_from_shared<TYPE == F16, A_TRANSPOSED, B_TRANSPOSED>(
+        d, swizzled_descriptor(A_TRANSPOSED ? lines[first_k] : &lines[0][first_k], panel_bytes),
+        swizzled_descriptor(B_TRANSPOSED ? lines[64 + first_k] : &lines[64][first_k], panel_bytes));
+    wgmma_commit();
+    wgmma_wait<0>();
+    pin(d);
+    UNROLL
+    for (int i = 0; i < COUNT; i++)
+        CHECK_FLOAT(d[i], product_at<TYPE>(thread, i));
+}
+
+INLINE void wgmma_swizzled_operands(const Thread &thread) {
+    wgmma_swizzled<BF16, false, false, 128>(thread);
+}
+INLINE void wgmma_transposed_a(const Thread &thread) {
+    wgmma_swizzled<F16, true, false, 64>(thread);
+}
+INLINE void wgmma_transposed_b(const Thread &thread) {
+    wgmma_swizzled<BF16, false, true, 64>(thread);
 }
 
 /* Both operands lose their low bits, and adding almost an ulp changes nothing. */

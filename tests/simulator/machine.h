@@ -39,9 +39,11 @@ typedef struct Thread {
     const char *awaited;
     int vain_peeks;
     int copy_count; /* Of copy_async, not yet awaited. */
+    int batches;    /* Of copies, closed so far. */
     struct {
         void *to;
-        const void *from;
+        const void *from; /* Null for zeros. */
+        int batch;
     } copies[MOST_COPIES];
 } Thread;
 

@@ -84,19 +84,33 @@ void sim_store(void *global, const void *from, int bytes) {
     memcpy(global, from, (size_t)bytes);
 }
 
-void sim_copy_async(void *shared, const void *global) {
+void sim_copy_async(void *shared, const void *global, int live) {
     check_shared(shared, 16, 16, "copy_async");
-    check_global(global, 16, 16, "copy_async");
+    check_alignment(global, 16, "copy_async");
+    if (live)
+        check_global(global, 16, 16, "copy_async");
     if (running->copy_count == MOST_COPIES)
         fault("a thread has more than %d copies in flight", MOST_COPIES);
     running->copies[running->copy_count].to = memset(shared, POISON, 16);
-    running->copies[running->copy_count++].from = global;
+    running->copies[running->copy_count].batch = running->batches;
+    running->copies[running->copy_count++].from = live ? global : NULL;
 }
 
-void sim_await_copies(void) {
-    for (int i = 0; i < running->copy_count; i++)
-        memcpy(running->copies[i].to, running->copies[i].from, 16);
-    running->copy_count = 0;
+void sim_commit_copies(void) {
+    running->batches++;
+}
+
+void sim_await_batches(int pending) {
+    static const char zeros[16];
+    int done = 0;
+    for (; done < running->copy_count && running->copies[done].batch < running->batches - pending;
+         done++) {
+        const void *from = running->copies[done].from;
+        memcpy(running->copies[done].to, from ? from : zeros, sizeof zeros);
+    }
+    running->copy_count -= done;
+    memmove(running->copies, running->copies + done,
+            (size_t)running->copy_count * sizeof running->copies[0]);
 }
 
 u32 sim_shared_address(const void *shared) {

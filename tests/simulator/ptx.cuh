@@ -110,10 +110,20 @@ template <int COUNT> INLINE void store_words_if(bool live, void *p, const u32 (&
 }
 
 INLINE void copy_async(void *to, const void *from) {
-    sim_copy_async(to, from);
+    sim_copy_async(to, from, true);
+}
+INLINE void copy_async_or_zeros(bool live, void *to, const void *from) {
+    sim_copy_async(to, from, live);
+}
+INLINE void commit_copies() {
+    sim_commit_copies();
+}
+template <int PENDING> INLINE void await_batches() {
+    sim_await_batches(PENDING);
 }
 INLINE void await_copies() {
-    sim_await_copies();
+    sim_commit_copies();
+    sim_await_batches(0);
 }
 
 INLINE u64 peek(const u64 *p) {
@@ -153,6 +163,12 @@ INLINE u32 bf16_pair(float low, float high) {
     return bf16_bits(low) | bf16_bits(high) << 16;
 }
 
+INLINE unsigned short f16_from_float(float value); /* Of scalar.h. */
+
+INLINE u32 f16_pair(float low, float high) {
+    return f16_from_float(low) | (u32)f16_from_float(high) << 16;
+}
+
 INLINE void mma_tf32(float (&d)[4], const u32 (&a)[4], u32 b0, u32 b1) {
     sim_mma(OPERAND_TF32, d, a, b0, b1);
 }
@@ -161,8 +177,16 @@ INLINE void mma_bf16(float (&d)[4], const u32 (&a)[4], u32 b0, u32 b1) {
     sim_mma(OPERAND_BF16, d, a, b0, b1);
 }
 
+INLINE void mma_f16(float (&d)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+    sim_mma(OPERAND_F16, d, a, b0, b1);
+}
+
+INLINE void load_matrices_transposed(u32 (&words)[4], const void *row) {
+    sim_load_matrices(words, row, true);
+}
+
 INLINE void load_matrices(u32 (&words)[4], const void *row) {
-    sim_load_matrices(words, row);
+    sim_load_matrices(words, row, false);
 }
 
 #if SIMULATING_HOPPER
@@ -206,6 +230,11 @@ INLINE u64 matrix_descriptor(const void *start, int half_bytes) {
     return (shared_address(start) & 0x3ffff) >> 4 | (u64)(half_bytes >> 4) << 16 | 8ULL << 32;
 }
 
+INLINE u64 swizzled_descriptor(const void *start, int panel_bytes) {
+    return (shared_address(start) & 0x3ffff) >> 4 | (u64)(panel_bytes >> 4) << 16 | 64ULL << 32 |
+           1ULL << 62;
+}
+
 INLINE void wgmma_fence() {
     sim_wgmma_fence();
 }
@@ -223,7 +252,18 @@ INLINE void wgmma_tf32(float (&d)[COUNT], const u32 (&a)[4], u64 b, bool accumul
 }
 
 template <int COUNT> INLINE void wgmma_tf32_from_shared(float (&d)[COUNT], u64 a, u64 b) {
-    sim_wgmma_from_shared(d, COUNT, a, b);
+    sim_wgmma_from_shared(OPERAND_TF32, d, COUNT, a, false, b, false);
+}
+
+template <bool F16, bool A_IS_TRANSPOSED, bool B_IS_TRANSPOSED, int COUNT>
+INLINE void wgmma_half_from_shared(float (&d)[COUNT], u64 a, u64 b) {
+    sim_wgmma_from_shared(F16 ? OPERAND_F16 : OPERAND_BF16, d, COUNT, a, A_IS_TRANSPOSED, b,
+                          B_IS_TRANSPOSED);
+}
+
+template <int COUNT>
+INLINE void wgmma_f16(float (&d)[COUNT], const u32 (&a)[4], u64 b, bool accumulate) {
+    sim_wgmma(OPERAND_F16, d, COUNT, a, b, accumulate);
 }
 
 template <int COUNT>

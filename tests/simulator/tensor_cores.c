@@ -42,9 +42,18 @@ static void set_value(Operand *operand, int k, int line, u32 bits) {
     operand->magnitude[k][line] = magnitude_of(from_bits(bits));
 }
 
+static u32 widened_f16(u32 half) {
+    const u32 sign = (half & 0x8000) << 16, rest = (half & 0x7fff) << 13;
+    return sign |
+           ((half & 0x7c00) == 0x7c00 ? rest | 0x7f800000 : bits_of(from_bits(rest) * 0x1p112f));
+}
+
 static void set_word(Operand *operand, OperandType type, int word, int line, u32 bits) {
     if (type == OPERAND_TF32) {
         set_value(operand, word, line, bits & 0xffffe000);
+    } else if (type == OPERAND_F16) {
+        set_value(operand, 2 * word, line, widened_f16(bits));
+        set_value(operand, 2 * word + 1, line, widened_f16(bits >> 16));
     } else {
         set_value(operand, 2 * word, line, bits << 16);
         set_value(operand, 2 * word + 1, line, bits & 0xffff0000);
@@ -115,9 +124,23 @@ static void load_matrices(Warp *warp) {
     }
 }
 
-void sim_load_matrices(u32 *words, const void *row) {
+static void load_matrices_transposed(Warp *warp) {
+    for (int lane = 0; lane < WARP; lane++) {
+        for (int matrix = 0; matrix < 4; matrix++) {
+            u32 word = 0;
+            for (int half = 0; half < 2; half++) {
+                const MatrixLoad *source = warp->operands[8 * matrix + lane % 4 * 2 + half];
+                word |= (source->row[lane / 8] >> lane / 4 % 2 * 16 & 0xffff) << 16 * half;
+            }
+            ((MatrixLoad *)warp->operands[lane])->words[matrix] = word;
+        }
+    }
+}
+
+void sim_load_matrices(u32 *words, const void *row, int transposed) {
     check_shared(row, 16, 16, "load_matrices");
-    meet_warp("load_matrices", &(MatrixLoad){words, row}, load_matrices);
+    meet_warp("load_matrices", &(MatrixLoad){words, row},
+              transposed ? load_matrices_transposed : load_matrices);
 }
 
 typedef struct Mma {
@@ -153,13 +176,19 @@ typedef struct HeldSums {
     int count, users;
 } HeldSums;
 
+/* An operand in shared memory. */
+typedef struct Matrix {
+    u64 descriptor;
+    bool transposed;
+} Matrix;
+
 typedef struct InFlight {
     HeldSums *held;
     const u32 *a[WARP];
-    u64 descriptor;
+    Matrix b;
     uint64_t checksum;
     int group;
-    u64 a_descriptor; /* If `a` is null. */
+    Matrix shared_a; /* If `a` is null. */
 } InFlight;
 
 typedef struct WgmmaQueue {
@@ -184,17 +213,34 @@ void forget_wgmmas(Warp *warp) {
     warp->wgmmas = NULL;
 }
 
-/* The 16 bytes of one k-half of column n. */
-static const u32 *b_words(const Block *block, u64 descriptor, int n, int half) {
-    const int start = (int)(descriptor & 0x3fff), leading = (int)(descriptor >> 16 & 0x3fff),
-              stride = (int)(descriptor >> 32 & 0x3fff);
-    if (descriptor & ~0x3fff3fff3fffULL)
-        fault("the descriptor %#llx has overflowed, or asks for a swizzle", descriptor);
-    const int offset = 16 * (start + half * leading + n / 8 * stride + n % 8) - SHARED_BASE;
+static const void *fenced_group(const Block *block, int number, bool swizzled) {
+    const int offset = 16 * (swizzled ? number ^ number / 8 % 8 : number) - SHARED_BASE;
     check_shared(block->shared + offset, 16, 16, "wgmma");
     if (memcmp(block->shared + offset, block->fenced + offset, 16) != 0)
         fault("wgmma reads shared memory that has changed since fence_for_async_readers");
-    return (const u32 *)(block->shared + offset);
+    return block->shared + offset;
+}
+
+/* The 16 bytes of one k-half of column n, gathered in `copy` if they are not together. */
+static const u32 *column_words(const Block *block, Matrix matrix, int n, int half, u32 copy[4]) {
+    const u64 descriptor = matrix.descriptor, swizzle_128 = 1ULL << 62;
+    const int start = (int)(descriptor & 0x3fff), leading = (int)(descriptor >> 16 & 0x3fff),
+              stride = (int)(descriptor >> 32 & 0x3fff);
+    const bool swizzled = descriptor & swizzle_128;
+    if (descriptor & ~(0x3fff3fff3fffULL | swizzle_128) || (matrix.transposed && !swizzled))
+        fault("the descriptor %#llx has overflowed, or asks for an unknown layout", descriptor);
+    if (swizzled && start / 8 % 8)
+        fault("a swizzled operand does not start in the first of eight lines");
+    if (!matrix.transposed)
+        return fenced_group(
+            block, start + n / 8 * stride + (swizzled ? n % 8 * 8 + half : half * leading + n % 8),
+            swizzled);
+    for (int k = 0; k < 8; k++) {
+        const char *group =
+            fenced_group(block, start + n / 64 * leading + n / 8 % 8 + half * stride + k * 8, true);
+        memcpy((char *)copy + 2 * (size_t)k, group + 2 * (size_t)(n % 8), 2);
+    }
+    return copy;
 }
 
 static uint64_t with_words(uint64_t checksum, const u32 *words) {
@@ -209,7 +255,8 @@ static const u32 *a_words(const Warp *warp, const InFlight *wgmma, int lane, u32
         return wgmma->a[lane];
     const int row = warp->lanes[0]->index % WARPGROUP / 2 + lane / 4;
     for (int i = 0; i < 4; i++)
-        copy[i] = b_words(warp->block, wgmma->a_descriptor, row + i % 2 * 8, i / 2)[lane % 4];
+        copy[i] = column_words(warp->block, wgmma->shared_a, row + i % 2 * 8, i / 2,
+                               (u32[4]){0})[lane % 4];
     return copy;
 }
 
@@ -218,7 +265,8 @@ static uint64_t checksum_of_operands(const Warp *warp, const InFlight *wgmma) {
     for (int lane = 0; lane < WARP; lane++)
         checksum = with_words(checksum, a_words(warp, wgmma, lane, (u32[4]){0}));
     for (int i = 0; i < 4 * wgmma->held->count; i++)
-        checksum = with_words(checksum, b_words(warp->block, wgmma->descriptor, i / 2, i % 2));
+        checksum =
+            with_words(checksum, column_words(warp->block, wgmma->b, i / 2, i % 2, (u32[4]){0}));
     return checksum;
 }
 
@@ -227,9 +275,9 @@ typedef struct Wgmma {
     float *d;
     int count;
     const u32 *a;
-    u64 b;
+    Matrix b;
     bool accumulate;
-    u64 a_descriptor;
+    Matrix shared_a;
 } Wgmma;
 
 static HeldSums *hold_sums(Warp *warp) {
@@ -264,12 +312,13 @@ static void issue_wgmma(Warp *warp) {
         fault("more than %d wgmmas are in flight", MOST_IN_FLIGHT);
     HeldSums *held = hold_sums(warp);
     InFlight *wgmma = &queue->in_flight[queue->count++];
-    *wgmma = (InFlight){held, .descriptor = first->b, .group = queue->committed,
-                        .a_descriptor = first->a_descriptor};
+    *wgmma =
+        (InFlight){held, .b = first->b, .group = queue->committed, .shared_a = first->shared_a};
     held->users++;
     for (int lane = 0; lane < WARP; lane++) {
         const Wgmma *own = warp->operands[lane];
-        if (own->b != first->b || own->a_descriptor != first->a_descriptor ||
+        if (own->b.descriptor != first->b.descriptor ||
+            own->shared_a.descriptor != first->shared_a.descriptor ||
             own->accumulate != first->accumulate)
             fault("the lanes of a warp give a wgmma different descriptors or flags");
         wgmma->a[lane] = own->a;
@@ -281,7 +330,7 @@ static void issue_wgmma(Warp *warp) {
 
     for (int n = 0; n < 2 * first->count; n += COLUMNS) {
         for (int i = 0; i < 2 * COLUMNS; i++) {
-            const u32 *words = b_words(warp->block, first->b, n + i / 2, i % 2);
+            const u32 *words = column_words(warp->block, first->b, n + i / 2, i % 2, (u32[4]){0});
             for (int word = 0; word < 4; word++)
                 set_word(&b, first->type, i % 2 * 4 + word, i / 2, words[word]);
         }
@@ -293,11 +342,13 @@ static void issue_wgmma(Warp *warp) {
 }
 
 void sim_wgmma(OperandType type, float *d, int count, const u32 *a, u64 b, int accumulate) {
-    meet_warp("wgmma", &(Wgmma){type, d, count, a, b, accumulate}, issue_wgmma);
+    meet_warp("wgmma", &(Wgmma){type, d, count, a, {b}, accumulate}, issue_wgmma);
 }
 
-void sim_wgmma_from_shared(float *d, int count, u64 a, u64 b) {
-    meet_warp("wgmma", &(Wgmma){OPERAND_TF32, d, count, NULL, b, true, a}, issue_wgmma);
+void sim_wgmma_from_shared(OperandType type, float *d, int count, u64 a, int a_transposed, u64 b,
+                           int b_transposed) {
+    meet_warp("wgmma", &(Wgmma){type, d, count, NULL, {b, b_transposed}, true, {a, a_transposed}},
+              issue_wgmma);
 }
 
 static void fence(Warp *warp) {

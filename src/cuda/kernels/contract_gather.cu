@@ -1,8 +1,8 @@
-/* Adds up the SPLITS partial sums that contract_mma.cu left, a pair of columns to a thread. */
+/* Adds up the SPLITS partial sums of partial.cuh, a pair of columns to a thread. */
 
 KERNEL(1) {
     const Args *args = &arguments;
-    constexpr idx pairs_per_row = pieces(N, 2), pairs = BATCH * M * pairs_per_row;
+    const idx pairs_per_row = pieces(N, 2), pairs = BATCH * M * pairs_per_row;
     const idx pair = (idx)block_index() * THREADS + thread_index();
     if (pair >= pairs)
         return;
@@ -14,5 +14,5 @@ KERNEL(1) {
     }
     const idx row = pair / pairs_per_row, n = pair % pairs_per_row * 2;
     const float values[2] = {(float)sums[0], (float)sums[1]};
-    store(args, row / M, row % M, n, live_lanes<N, 2>(n), values);
+    store(args, row / M, row % M, n, live_lanes<2>(n, N), values);
 }

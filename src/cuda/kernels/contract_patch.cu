@@ -15,8 +15,10 @@ constexpr int TAPS = TAPS_Y * TAPS_X, GROUPS = 2 * STEPS, SLAB_K = GROUPS * GROU
 constexpr int SUMS = TILE_FILTERS / 2, BOX = TILE_IMAGES * TILE_Y * TILE_X;
 constexpr idx SLABS = pieces(K, SLAB_K), FILTER_TILES = pieces(FILTERS, TILE_FILTERS);
 constexpr int SLABS_UNROLLED = SLABS <= 3 ? SLABS : 1; /* Makes every k a constant. */
-constexpr idx TILES_X = pieces(WIDTH, TILE_X), TILES_Y = pieces(HEIGHT, TILE_Y);
-constexpr idx BOXES = pieces(IMAGES, TILE_IMAGES) * TILES_Y * TILES_X;
+
+#define TILES_X pieces(WIDTH, TILE_X)
+#define TILES_Y pieces(HEIGHT, TILE_Y)
+#define BOXES (pieces(IMAGES, TILE_IMAGES) * TILES_Y * TILES_X)
 
 constexpr int PATCH_Y = (TILE_Y - 1) * STRIDE_Y + (TAPS_Y - 1) * DILATION_Y + 1;
 constexpr int PATCH_X = (TILE_X - 1) * STRIDE_X + (TAPS_X - 1) * DILATION_X + 1;
@@ -52,7 +54,7 @@ struct Position {
     INLINE Position(idx image_, idx y_, idx x_) : image(image_), y(y_), x(x_) {}
 };
 
-INLINE Position corner_of(idx box) {
+INLINE Position corner_of(const Args *args, idx box) {
     return {QUOTIENT(box, TILES_X * TILES_Y) * TILE_IMAGES,
             QUOTIENT(box, TILES_X) % TILES_Y * TILE_Y, box % TILES_X * TILE_X};
 }
@@ -72,9 +74,9 @@ struct PatchShare {
     }
 
     INLINE void fetch(const Args *args, idx batch, idx box, idx slab) {
-        constexpr idx height = (HEIGHT - 1) * STRIDE_Y + (TAPS_Y - 1) * DILATION_Y + 1;
-        constexpr idx width = (WIDTH - 1) * STRIDE_X + (TAPS_X - 1) * DILATION_X + 1;
-        const Position corner = corner_of(box);
+        const idx height = (HEIGHT - 1) * STRIDE_Y + (TAPS_Y - 1) * DILATION_Y + 1;
+        const idx width = (WIDTH - 1) * STRIDE_X + (TAPS_X - 1) * DILATION_X + 1;
+        const Position corner = corner_of(args, box);
         UNROLL
         for (int item = 0; item < ITEMS; item++) {
             const int pixel = pixel_of(item);
@@ -86,8 +88,8 @@ struct PatchShare {
             for (int i = 0; i < GROUP_K; i += K_LANES) {
                 const idx k = slab * SLAB_K + group_of(item) * GROUP_K + i;
                 load_pixels(args, batch, image, y, x, k,
-                            K % SLAB_K == 0 ? live_lanes<K_LANES, K_LANES>(0, live)
-                                            : live_lanes<K, K_LANES>(k, live),
+                            K % SLAB_K == 0 ? (live ? (1U << K_LANES) - 1 : 0)
+                                            : live_lanes<K_LANES>(k, K, live),
                             &values[item][i]);
             }
         }
@@ -98,7 +100,7 @@ struct PatchShare {
         for (int item = 0; item < ITEMS; item++) {
             const int pixel = pixel_of(item), group = group_of(item);
             Group planes[USED_PLANES];
-            encode_group(K % SLAB_K ? slab * SLAB_K + group * GROUP_K : 0, values[item], planes);
+            encode_group(K % SLAB_K ? slab * SLAB_K + group * GROUP_K : 0, K, values[item], planes);
             UNROLL
             for (int plane = 0; plane < USED_PLANES; plane++)
                 if (pixel < PATCH)
@@ -123,23 +125,17 @@ typedef float Sums[FRAGMENTS][SUMS];
 /* Adds the products of one step of k, whose filters start at `b`. */
 INLINE void multiply_step(Fragments &a, const Group (&b)[USED_PLANES][GROUPS][TILE_FILTERS],
                           int step, Sums &sums) {
-    constexpr int products = TF32 ? 1 : PRODUCTS;
-#if HOPPER
+#if ON_WGMMA
     UNROLL
     for (int i = 0; i < FRAGMENTS * USED_PLANES; i++)
         pin(a[i / USED_PLANES][i % USED_PLANES]);
     const u64 descriptor = matrix_descriptor(b, sizeof b[0][0]) + 2 * step * TILE_FILTERS;
     wgmma_fence();
     UNROLL
-    for (int i = 0; i < products * FRAGMENTS; i++) {
-        const int fragment = i % FRAGMENTS;
-        if constexpr (TF32) {
-            wgmma_tf32(sums[fragment], a[fragment][0], descriptor, true);
-        } else {
-            const int product = i / FRAGMENTS;
-            wgmma_bf16(sums[fragment], a[fragment][plane_of_a(product) % USED_PLANES],
-                       descriptor + plane_of_b(product) * GROUPS * TILE_FILTERS, true);
-        }
+    for (int i = 0; i < USED_PRODUCTS * FRAGMENTS; i++) {
+        const int fragment = i % FRAGMENTS, product = i / FRAGMENTS;
+        wgmma(sums[fragment], a[fragment][plane_of_a(product)],
+              descriptor + plane_of_b(product) * GROUPS * TILE_FILTERS);
     }
     wgmma_commit();
     wgmma_wait<1>(); /* The other set of fragments is free again. */
@@ -153,19 +149,18 @@ INLINE void multiply_step(Fragments &a, const Group (&b)[USED_PLANES][GROUPS][TI
             load_matrices(words[plane],
                           &b[plane][2 * step + lane / 8 % 2][filter + lane / 16 * 8 + lane % 8]);
         UNROLL
-        for (int i = 0; i < products * FRAGMENTS * 2; i++) {
+        for (int i = 0; i < USED_PRODUCTS * FRAGMENTS * 2; i++) {
             const int half = i % 2, fragment = i / 2 % FRAGMENTS, product = i / 2 / FRAGMENTS;
-            const u32 *pair = &words[TF32 ? 0 : plane_of_b(product)][2 * half];
-            (TF32 ? mma_tf32 : mma_bf16)((float(&)[4])sums[fragment][filter / 2 + 4 * half],
-                                         a[fragment][TF32 ? 0 : plane_of_a(product)], pair[0],
-                                         pair[1]);
+            const u32 *pair = &words[plane_of_b(product)][2 * half];
+            mma((float(&)[4])sums[fragment][filter / 2 + 4 * half],
+                a[fragment][plane_of_a(product)], pair[0], pair[1]);
         }
     }
 #endif
 }
 
 INLINE void settle(Sums &sums) {
-#if HOPPER
+#if ON_WGMMA
     wgmma_wait<0>();
     UNROLL
     for (int fragment = 0; fragment < FRAGMENTS; fragment++)
@@ -201,7 +196,7 @@ INLINE void multiply_slab(const Patch &patch, const FilterSlab &filters,
 struct Output : Position {
     bool exists;
 
-    INLINE Output(Position corner, int place)
+    INLINE Output(const Args *args, Position corner, int place)
         : Position{corner.image + place / (TILE_Y * TILE_X), corner.y + place / TILE_X % TILE_Y,
                    corner.x + place % TILE_X},
           exists(place < BOX && image < IMAGES && y < HEIGHT && x < WIDTH) {}
@@ -211,7 +206,7 @@ struct Output : Position {
 /* Alternating between two turntables makes one barrier a turn enough. */
 INLINE void store_box(const Args *args, idx batch, idx box, idx first_filter, const Sums &sums) {
     constexpr int turns = TILE_FILTERS / TURN_FILTERS;
-    const Position corner = corner_of(box);
+    const Position corner = corner_of(args, box);
     sync_block();
     UNROLL
     for (int turn = 0; turn < FRAGMENTS * turns; turn++) {
@@ -224,10 +219,10 @@ INLINE void store_box(const Args *args, idx batch, idx box, idx first_filter, co
             sync_block();
         UNROLL
         for (int which = 0; which < (PAIRED ? 1 : 2); which++) {
-            const Output at(corner, turn / turns * 64 + turned_position(which));
+            const Output at(args, corner, turn / turns * 64 + turned_position(which));
             if (at.exists)
                 turntable.store_share(share, which, first_filter + turn % turns * TURN_FILTERS,
-                                      WIDTH % 2 ? live_lanes<WIDTH, 2>(at.x) : 3,
+                                      WIDTH % 2 ? live_lanes<2>(at.x, WIDTH) : 3,
                                       [&](idx filter, lanes_t live, const float *values) {
                                           store(args, batch, at.image, at.y, at.x, filter, live,
                                                 values);
@@ -238,15 +233,16 @@ INLINE void store_box(const Args *args, idx batch, idx box, idx first_filter, co
 #else
 INLINE void store_box(const Args *args, idx batch, idx box, idx first_filter, const Sums &sums) {
     const int lane = thread_index() % WARP;
-    const Position corner = corner_of(box);
+    const Position corner = corner_of(args, box);
     UNROLL
     for (int row = 0; row < 2 * FRAGMENTS; row++) {
-        const Output at(corner, row / 2 * 64 + thread_index() / WARP * 16 + row % 2 * 8 + lane / 4);
+        const Output at(args, corner,
+                        row / 2 * 64 + thread_index() / WARP * 16 + row % 2 * 8 + lane / 4);
         UNROLL
         for (int i = 0; i < SUMS; i += 4) {
             const idx filter = first_filter + 2 * i + lane % 4 * 2;
             store(args, batch, at.image, at.y, at.x, filter,
-                  live_lanes<FILTERS, 2>(filter, at.exists), &sums[row / 2][i + row % 2 * 2]);
+                  live_lanes<2>(filter, FILTERS, at.exists), &sums[row / 2][i + row % 2 * 2]);
         }
     }
 }
@@ -284,7 +280,7 @@ KERNEL(RESIDENT_BLOCKS) {
         for (idx slab = 0; slab < SLABS; slab++, buffer ^= 1) {
             share.stage(shared.patches[buffer], slab);
             await_copies();
-#if HOPPER
+#if ON_WGMMA
             fence_for_async_readers();
 #endif
             sync_block();

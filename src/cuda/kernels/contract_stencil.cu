@@ -3,7 +3,8 @@
  * once for all the vertical taps; its neighbours' loads leave the horizontal ones in L1. */
 
 constexpr int SPAN_Y = (ROWS - 1) * STRIDE_Y + (TAPS_Y - 1) * DILATION_Y + 1;
-constexpr idx PIXELS_HIGH = (HEIGHT - 1) * STRIDE_Y + (TAPS_Y - 1) * DILATION_Y + 1;
+
+#define PIXELS_HIGH ((HEIGHT - 1) * STRIDE_Y + (TAPS_Y - 1) * DILATION_Y + 1)
 
 /* The tap by which row `line` of the pixels reaches output `row`, or -1. */
 INLINE constexpr int tap_between(int line, int row) {

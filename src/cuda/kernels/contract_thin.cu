@@ -1,5 +1,5 @@
-/* result[batch, m, n] = sum over k of a[batch, m, k] * b[batch, n, k] for K up to 64, where moving
- * the data is all that should take time.
+/* result[batch, m, n] = sum over k of a[batch, m, k] * b[batch, n, k] for K up to 16 STEPS and 64,
+ * where moving the data is all that should take time.
  *
  * A block splits TILE_M rows of `a` into shared memory once. Each warp then takes 32 columns of `b`
  * straight into registers and runs down the rows, storing as it goes, with no further barrier.
@@ -11,7 +11,7 @@
  * each eight cover one whole line. */
 #include "cuda/kernels/split.cuh"
 
-constexpr int STEPS = pieces(K, 16), WARPS = THREADS / WARP;
+constexpr int WARPS = THREADS / WARP;
 constexpr int TILE_N = WARPS * 32 * STRIPS;
 
 struct Shared {
@@ -28,8 +28,8 @@ INLINE void stage_rows(const Args *args, Shared &shared, idx batch, idx tile_m) 
         for (int step = 0; step < STEPS; step++) {
             const idx k = 16 * step + lane % 4 * 4;
             float x[4];
-            load_a(args, batch, m, k, live_lanes<K, 4>(k, band < TILE_M / 8 && m < M), x);
-            zero_from(k, x);
+            load_a(args, batch, m, k, live_lanes<4>(k, K, band < TILE_M / 8 && m < M), x);
+            zero_from(k, K, x);
             UNROLL
             for (int word = 0; word < 2; word++) {
                 u32 planes[PLANES];
@@ -52,7 +52,7 @@ INLINE void load_columns(const Args *args, idx batch, idx first_n, u32 (&b)[STEP
     UNROLL
     for (int i = 0; i < 4 * STEPS; i++) {
         const idx k = i / 4 * 16 + lane / 8 * 4 + i % 4;
-        load_b(args, batch, n, k, live_lanes<N, 4>(n, k < K), x[i]);
+        load_b(args, batch, n, k, live_lanes<4>(n, N, k < K), x[i]);
     }
     UNROLL
     for (int i = 0; i < 4 * STEPS; i += 2) {
@@ -60,7 +60,7 @@ INLINE void load_columns(const Args *args, idx batch, idx first_n, u32 (&b)[STEP
         for (int column = 0; column < 4; column++) {
             float pair[2] = {shuffle(x[i][column], stand_in), shuffle(x[i + 1][column], stand_in)};
             if (K % 16)
-                zero_from(i / 4 * 16 + lane % 4 * 4 + i % 4, pair);
+                zero_from(i / 4 * 16 + lane % 4 * 4 + i % 4, K, pair);
             u32 planes[PLANES];
             split_pair(pair[0], pair[1], planes);
             UNROLL
@@ -94,7 +94,7 @@ INLINE void multiply_band(const Shared &shared, int band, const u32 (&b)[STEPS][
 KERNEL(RESIDENT_BLOCKS) {
     const Args *args = &arguments;
     Shared &shared = shared_as<Shared>();
-    constexpr idx tiles_m = pieces(M, TILE_M), tiles_n = pieces(N, TILE_N);
+    const idx tiles_m = pieces(M, TILE_M), tiles_n = pieces(N, TILE_N);
     const idx tile_n = (idx)(block_index() % tiles_n) * TILE_N;
     const idx tile_m = (idx)(block_index() / tiles_n % tiles_m) * TILE_M;
     const idx batch = block_index() / tiles_n / tiles_m;
@@ -118,7 +118,7 @@ KERNEL(RESIDENT_BLOCKS) {
                 for (int column = 0; column < 4; column++)
                     sums[row][column] = shuffle(sums[row][column], lane % 8 * 4 + lane / 8);
                 const idx m = tile_m + 8 * band + lane / 8 * 2 + row, n = first_n + lane % 8 * 4;
-                store(args, batch, m, n, live_lanes<N, 4>(n, m < M), sums[row]);
+                store(args, batch, m, n, live_lanes<4>(n, N, m < M), sums[row]);
             }
         }
     }

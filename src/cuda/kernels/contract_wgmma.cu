@@ -7,9 +7,13 @@
  * cores truncate and a long sum would drift. While one warpgroup adds, the other multiplies. */
 #include "cuda/kernels/ring.cuh"
 #include "cuda/kernels/split.cuh"
+#include "cuda/kernels/tiles.cuh"
 
 constexpr int TILE_M = 128, TILE_N = 256, HALF_N = TILE_N / 2;
-constexpr idx SLABS = pieces(K, 32), TILES_M = pieces(M, TILE_M), TILES_N = pieces(N, TILE_N);
+
+#define SLABS pieces(K, 32)
+#define TILES_M pieces(M, TILE_M)
+#define TILES_N pieces(N, TILE_N)
 
 template <int ROWS> using Slab = Group[PLANES][4][ROWS];
 
@@ -17,18 +21,6 @@ struct Shared {
     Slab<TILE_M> a[STAGES];
     Slab<TILE_N> b[STAGES];
     Ring ring;
-};
-
-/* Tiles go down bands of BAND rows, so that those in progress share their operands through L2. */
-struct Tile {
-    idx batch, m, n;
-
-    INLINE explicit Tile(idx number) : batch(number / (TILES_M * TILES_N)) {
-        const idx place = number % (TILES_M * TILES_N), top = place / (BAND * TILES_N) * BAND;
-        const idx height = TILES_M - top < BAND ? TILES_M - top : BAND;
-        m = top + place % (BAND * TILES_N) % height;
-        n = place % (BAND * TILES_N) / height;
-    }
 };
 
 INLINE void produce(const Args *args, Shared &shared, Tile tile, Cursor &cursor) {
@@ -85,7 +77,7 @@ INLINE void consume(const Args *args, Shared &shared, Tile tile, Cursor &cursor)
     for (int i = 0; i < TILE_N / 2; i += 2) {
         const idx m = tile.m * TILE_M + first_row + lane / 4 + i % 4 * 4;
         const idx n = tile.n * TILE_N + i / 4 * 8 + lane % 4 * 2;
-        store(args, tile.batch, m, n, live_lanes<N, 2>(n, m < M),
+        store(args, tile.batch, m, n, live_lanes<2>(n, N, m < M),
               &sums[i / (HALF_N / 2)][i % (HALF_N / 2)]);
     }
 }
@@ -99,15 +91,15 @@ KERNEL(1) {
     }
     sync_block();
 
-    constexpr idx tiles = BATCH * TILES_M * TILES_N;
+    const idx tiles = BATCH * TILES_M * TILES_N;
     Cursor cursor;
     if (thread_index() < WARPGROUP) {
         shrink_registers<24>();
         for (idx tile = block_index(); thread_index() == 0 && tile < tiles; tile += block_count())
-            produce(args, shared, Tile(tile), cursor);
+            produce(args, shared, Tile(tile, TILES_M, TILES_N, BAND), cursor);
     } else {
         grow_registers<240>();
         for (idx tile = block_index(); tile < tiles; tile += block_count())
-            consume(args, shared, Tile(tile), cursor);
+            consume(args, shared, Tile(tile, TILES_M, TILES_N, BAND), cursor);
     }
 }

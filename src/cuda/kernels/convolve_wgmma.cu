@@ -19,8 +19,10 @@ constexpr int STRIP = 64, HALO = TAPS - 1;
 constexpr int STEPS = pieces(K, 8), CHANNELS = 8 * STEPS;
 constexpr int ROW_SUMS = TILE_FILTERS / 2; /* Per thread. */
 constexpr int FILTER_TILES = pieces(FILTERS, TILE_FILTERS);
-constexpr idx SPAN = pieces(WIDTH, 2) * 2, BANDS = pieces(IMAGES * SPAN, 2 * STRIP * BAND);
 enum { FIRST_CONSUMER = 1 }; /* Named barriers: one for each consumer. */
+
+#define SPAN (pieces(WIDTH, 2) * 2)
+#define BANDS pieces(IMAGES *SPAN, 2 * STRIP * BAND)
 
 /* Shared memory is kept under 196 KB, because the next size leaves L1 too small for the loads that
  * are in flight. So a row is turned 32 filters at a time. */
@@ -41,7 +43,7 @@ struct Share {
     int first_filter, place_in_band;
     idx first, end; /* Counting the image rows of one band after another. */
 
-    INLINE Share()
+    INLINE explicit Share(const Args *args)
         : first_filter(block_index() % FILTER_TILES * TILE_FILTERS),
           place_in_band(block_index() / FILTER_TILES % BAND) {
         const i64 gang = block_index() / (FILTER_TILES * BAND);
@@ -53,7 +55,7 @@ struct Share {
 struct Pixel {
     idx image, y, x;
 
-    INLINE Pixel(const Share &share, idx row, int place_in_strips) {
+    INLINE Pixel(const Args *args, const Share &share, idx row, int place_in_strips) {
         const idx band = QUOTIENT(row, HEIGHT);
         const idx position = (band * BAND + share.place_in_band) * 2 * STRIP + place_in_strips;
         image = QUOTIENT(position, SPAN);
@@ -103,7 +105,7 @@ INLINE void produce(const Args *args, Shared &shared, const Share &share) {
     auto &stage = shared.pixels[strip];
     NO_UNROLL
     for (idx row = share.first; row < share.end; row++) {
-        const Pixel pixel(share, row, thread_index());
+        const Pixel pixel(args, share, row, thread_index());
         float values[CHANNELS], halo[halo_turns + 1];
         UNROLL
         for (int channel = 0; channel < CHANNELS; channel++)
@@ -111,7 +113,7 @@ INLINE void produce(const Args *args, Shared &shared, const Share &share) {
         UNROLL
         for (int turn = 0; turn < halo_turns; turn++) {
             const int i = turn * STRIP + own;
-            halo[turn] = Pixel(share, row, (strip + 1) * STRIP + i % halo_wide)
+            halo[turn] = Pixel(args, share, row, (strip + 1) * STRIP + i % halo_wide)
                              .load(args, i / halo_wide, i < HALO * K);
         }
 
@@ -147,14 +149,14 @@ INLINE void store_row(const Args *args, Shared &shared, const Share &share, idx 
     }
     UNROLL
     for (int which = 0; which < (PAIRED ? 1 : 2); which++) {
-        const Pixel pixel(share, row, strip * STRIP + turned_position(which));
+        const Pixel pixel(args, share, row, strip * STRIP + turned_position(which));
         if (pixel.y < 2 || row < share.first + 2 || pixel.image >= IMAGES ||
             pixel.x >= WIDTH - HALO)
             continue;
         UNROLL
         for (int turn = 0; turn < TURNS; turn++)
             turntable.store_share(sums[turn], which, share.first_filter + turn * TURN_FILTERS,
-                                  (WIDTH - HALO) % 2 ? live_lanes<WIDTH - HALO, 2>(pixel.x) : 3,
+                                  (WIDTH - HALO) % 2 ? live_lanes<2>(pixel.x, WIDTH - HALO) : 3,
                                   [&](idx filter, lanes_t live, const float *values) {
                                       store(args, pixel.image, filter, pixel.y - 2, pixel.x, live,
                                             values);
@@ -205,7 +207,7 @@ INLINE void consume(const Args *args, Shared &shared, const Share &share) {
 KERNEL(1) {
     const Args *args = &arguments;
     Shared &shared = shared_as<Shared>();
-    const Share share;
+    const Share share(args);
     if (thread_index() == 0)
         shared.ring.init(STRIP / WARP, WARPGROUP / WARP);
     stage_filters(args, shared, share.first_filter);

@@ -34,7 +34,7 @@ struct Worker {
     INLINE Quad fetch_quad(int number) const {
         const idx k = 4 * (number / OWNED % K_QUADS * PARTS + part);
         const idx owned = first_column + number % OWNED;
-        const lanes_t wanted = live_lanes<WIDTH, 4>(k, owned < WIDTH);
+        const lanes_t wanted = live_lanes<4>(k, WIDTH, owned < WIDTH);
         Quad quad = {};
         load_weight(args, number / (OWNED * K_QUADS), k, owned, wanted, quad.element);
         UNROLL
@@ -178,7 +178,8 @@ struct Worker {
 };
 
 KERNEL(1) {
-    Worker worker = {&arguments, shared_as<Shared>()};
+    const Args *args = &arguments;
+    Worker worker = {args, shared_as<Shared>()};
     worker.set_up();
     for (idx row = block_index() / SLICES; row < ROWS; row += block_count() / SLICES)
         worker.run(row);

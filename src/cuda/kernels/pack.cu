@@ -5,12 +5,13 @@
 
 KERNEL(1) {
     const Args *args = &arguments;
-    constexpr idx slabs = pieces(K, GROUPS * GROUP_K), row_tiles = pieces(ROWS, TILE);
-    constexpr idx per_row = slabs * TAPS * GROUPS, padded_rows = row_tiles * TILE;
+    constexpr int near = at_most(TILE, 8); /* Rows that neighbouring threads take. */
+    const idx slabs = pieces(K, GROUPS * GROUP_K), row_tiles = pieces(ROWS, TILE);
+    const idx per_row = slabs * TAPS * GROUPS, padded_rows = row_tiles * TILE;
     const idx item = (idx)block_index() * THREADS + thread_index();
     const idx batch = item / (per_row * padded_rows), place = item % (per_row * padded_rows);
-    const idx row = ALONG_K ? place / (8 * per_row) * 8 + place % 8 : place % padded_rows;
-    const idx in_row = ALONG_K ? place / 8 % per_row : place / padded_rows;
+    const idx row = ALONG_K ? place / (near * per_row) * near + place % near : place % padded_rows;
+    const idx in_row = ALONG_K ? place / near % per_row : place / padded_rows;
     const idx group = in_row % GROUPS, tap = in_row / GROUPS % TAPS, slab = in_row / GROUPS / TAPS;
     if (batch >= BATCH)
         return;
@@ -19,9 +20,9 @@ KERNEL(1) {
     float x[GROUP_K];
     UNROLL
     for (int i = 0; i < GROUP_K; i += 4)
-        load(args, batch, row, tap, k + i, live_lanes<K, 4>(k + i, row < ROWS), &x[i]);
+        load(args, batch, row, tap, k + i, live_lanes<4>(k + i, K, row < ROWS), &x[i]);
     Group planes[USED_PLANES];
-    encode_group(k, x, planes);
+    encode_group(k, K, x, planes);
 
     typedef Group Slab[TAPS][USED_PLANES][GROUPS][TILE];
     Slab &to = ((Slab *)PACKED)[((i64)batch * row_tiles + row / TILE) * slabs + slab];

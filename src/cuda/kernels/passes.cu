@@ -9,11 +9,13 @@
 
 constexpr int OUTPUTS = ALONG ? 1 : LANES; /* Rows of one thread. */
 constexpr int RUN = ALONG ? LANES : 1;     /* Elements of one row in one hook call. */
-constexpr idx RUNS_PER_SEGMENT = pieces(LENGTH, RUN), RUNS = SEGMENTS * RUNS_PER_SEGMENT;
-constexpr idx GROUPS_PER_ROW = pieces(COLUMNS, OUTPUTS), GROUPS = ROWS * GROUPS_PER_ROW;
-constexpr int BATCHES = pieces(RUNS, CLUSTER *TEAM *DEPTH);
 constexpr int SLOTS = at_least(HELD, 1);
 constexpr bool HELD_IN_SHARED = HELD > 0 && BATCHES > 1;
+
+#define RUNS_PER_SEGMENT pieces(LENGTH, RUN)
+#define RUNS (SEGMENTS * RUNS_PER_SEGMENT)
+#define GROUPS_PER_ROW pieces(COLUMNS, OUTPUTS)
+#define GROUPS (ROWS * GROUPS_PER_ROW)
 
 constexpr int TEAMS = THREADS / TEAM;
 constexpr int MEMBER_STRIDE = ALONG ? 1 : TEAMS;
@@ -40,7 +42,7 @@ struct Worker {
     const idx group = (idx)(block_index() / CLUSTER) * TEAMS + team;
     const idx row = QUOTIENT(group, GROUPS_PER_ROW);
     const idx column = (group - row * GROUPS_PER_ROW) * OUTPUTS;
-    const lanes_t outputs_live = live_lanes<COLUMNS, OUTPUTS>(column, group < GROUPS);
+    const lanes_t outputs_live = live_lanes<OUTPUTS>(column, COLUMNS, group < GROUPS);
     Shared &shared = shared_as<Shared>();
     Known known = {};
     float held[DEPTH][SLOTS * LANES] = {};
@@ -68,12 +70,12 @@ struct Worker {
             const idx run = ((batch * CLUSTER + rank) * DEPTH + depth) * TEAM + member;
             const idx segment = SEGMENTS == 1 ? 0 : QUOTIENT(run, RUNS_PER_SEGMENT);
             const idx start = (run - segment * RUNS_PER_SEGMENT) * RUN;
-            constexpr bool all_runs_exist = RUNS % (CLUSTER * TEAM * DEPTH) == 0;
+            const bool all_runs_exist = RUNS % (CLUSTER * TEAM * DEPTH) == 0;
             const bool exists = (all_runs_exist || run < RUNS) && outputs_live;
             const lanes_t live = !exists             ? 0
                                  : !ALONG            ? outputs_live
                                  : LENGTH % RUN == 0 ? (1U << RUN) - 1
-                                                     : live_lanes<LENGTH, RUN>(start);
+                                                     : live_lanes<RUN>(start, LENGTH);
             float x[LANES] = {};
             call_sweep(NUMBER, args, row, column, segment, start, live, &known, held[depth], x);
             /* The totals of rows that do not exist are never used. */

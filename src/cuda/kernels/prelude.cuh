@@ -39,20 +39,21 @@ INLINE constexpr int at_most(int a, int b) {
 INLINE constexpr int at_least(int a, int b) {
     return a > b ? a : b;
 }
-INLINE constexpr i64 pieces(i64 whole, i64 piece) {
-    return (whole + piece - 1) / piece;
+INLINE constexpr idx pieces(idx whole, idx piece) {
+    return QUOTIENT(whole + piece - 1, piece);
 }
 
-/* The live lanes of a hook call at `start`, a multiple of COUNT, along a coordinate of EXTENT. */
-template <i64 EXTENT, int COUNT> INLINE lanes_t live_lanes(idx start, bool others_live = true) {
-    if (EXTENT % COUNT == 0)
-        return others_live && start < EXTENT ? (1U << COUNT) - 1 : 0;
-    return others_live ? first_lanes((idx)EXTENT - start, COUNT) : 0;
+/* The live lanes of a hook call at `start`, a multiple of COUNT, along a coordinate of `extent`. */
+template <int COUNT> INLINE lanes_t live_lanes(idx start, idx extent, bool others_live = true) {
+    if (extent % COUNT == 0)
+        return others_live && start < extent ? (1U << COUNT) - 1 : 0;
+    return others_live ? first_lanes(extent - start, COUNT) : 0;
 }
 
-template <class Layout> INLINE Layout &shared_as() {
-    static_assert(sizeof(Layout) <= SHARED_BYTES, "the launch has too little shared memory");
-    return *(Layout *)shared_memory();
+/* An ALIGNMENT beyond that of shared_memory() needs that much room to spare. */
+template <class Layout, u32 ALIGNMENT = 1> INLINE Layout &shared_as() {
+    static_assert(sizeof(Layout) + ALIGNMENT - 1 <= SHARED_BYTES, "too little shared memory");
+    return *(Layout *)((char *)shared_memory() + -shared_address(shared_memory()) % ALIGNMENT);
 }
 
 /* COUNT values that move as one access. */

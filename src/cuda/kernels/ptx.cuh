@@ -125,6 +125,24 @@ INLINE void copy_async(void *to, const void *from) {
                  : "memory");
 }
 
+/* Likewise, but unless `live` nothing is read and zeros arrive. */
+INLINE void copy_async_or_zeros(bool live, void *to, const void *from) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+                 :
+                 : "r"(shared_address(to)), "l"(from), "r"(live ? 16 : 0)
+                 : "memory");
+}
+
+/* Closes a batch of the thread's copies. */
+INLINE void commit_copies() {
+    asm volatile("cp.async.commit_group;" ::: "memory");
+}
+
+/* Waits for all the closed batches but the latest PENDING. */
+template <int PENDING> INLINE void await_batches() {
+    asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+}
+
 INLINE void await_copies() {
     asm volatile("cp.async.wait_all;" ::: "memory");
 }
@@ -180,7 +198,14 @@ INLINE u32 bf16_pair(float low, float high) {
     return bits;
 }
 
+INLINE u32 f16_pair(float low, float high) {
+    u32 bits;
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
+    return bits;
+}
+
 #define NATIVE_HALF_CONVERSIONS
+#define NATIVE_BF16_ROUNDING
 
 INLINE float float_from_f16(unsigned short half) {
     float value;
@@ -189,36 +214,45 @@ INLINE float float_from_f16(unsigned short half) {
 }
 
 INLINE unsigned short f16_from_float(float value) {
-    unsigned short half;
-    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(half) : "f"(value));
-    return half;
+    return (unsigned short)f16_pair(value,
+                                    0); /* The form for one value has a quarter of the rate. */
+}
+
+INLINE unsigned short bf16_from_float(float value) {
+    return (unsigned short)bf16_pair(value, 0);
 }
 
 /* Tensor-core fragments. With g = lane / 4 and t = lane % 4, and a word holding one TF32 or two
- * bfloat16 values, a lane has:
+ * half-precision values, a lane has:
  *
  *     a   (row, word of k):  (g, t)   (g + 8, t)    (g, t + 4)   (g + 8, t + 4)
  *     b   (word of k, col):  (t, g)   (t + 4, g)
  *     d   (row, col):        (g, 2t)  (g, 2t + 1)   (g + 8, 2t)  (g + 8, 2t + 1)
  *
  * The sums are truncated, not rounded. */
-INLINE void mma_tf32(float (&d)[4], const u32 (&a)[4], u32 b0, u32 b1) {
-    asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 "
-        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-        : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
-        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
-}
+#define MMA(type, k)                                                                               \
+    INLINE void mma_##type(float(&d)[4], const u32(&a)[4], u32 b0, u32 b1) {                       \
+        asm("mma.sync.aligned.m16n8k" #k ".row.col.f32." #type "." #type ".f32 "                   \
+            "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                      \
+            : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                                       \
+            : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));                       \
+    }
 
-INLINE void mma_bf16(float (&d)[4], const u32 (&a)[4], u32 b0, u32 b1) {
-    asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 "
-        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-        : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
-        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
-}
+MMA(tf32, 8)
+MMA(bf16, 16)
+MMA(f16, 16)
 
 /* Lane 8i + r points at the 16 bytes of row r of matrix i. words[i] becomes word t of its row g. */
 INLINE void load_matrices(u32 (&words)[4], const void *row) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+                 : "r"(shared_address(row))
+                 : "memory");
+}
+
+/* Likewise, but words[i] becomes halfword g of its rows 2t and 2t + 1. */
+INLINE void load_matrices_transposed(u32 (&words)[4], const void *row) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                  : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
                  : "r"(shared_address(row))
                  : "memory");
@@ -306,6 +340,14 @@ INLINE u64 matrix_descriptor(const void *start, int half_bytes) {
     return (shared_address(start) & 0x3ffff) >> 4 | (u64)(half_bytes >> 4) << 16 | 8ULL << 32;
 }
 
+/* An operand in lines of 128 bytes, which start at a multiple of 1024 and in which group g of 16
+ * bytes lies at g ^ line % 8. A line is a column's k. In a transposed operand it is 64 columns of
+ * one k, and the next 64 are `panel_bytes` on. */
+INLINE u64 swizzled_descriptor(const void *start, int panel_bytes) {
+    return (shared_address(start) & 0x3ffff) >> 4 | (u64)(panel_bytes >> 4) << 16 | 64ULL << 32 |
+           1ULL << 62;
+}
+
 /* A fence goes between other uses of a wgmma's registers and the wgmma; a commit and a wait go
  * between it and their next use. */
 INLINE void wgmma_fence() {
@@ -340,6 +382,7 @@ template <int COUNT> INLINE void pin(u32 (&registers)[COUNT]) {
 #define SUMS_48 SUMS_32, SIXTEEN(32)
 #define SUMS_64 SUMS_48, SIXTEEN(48)
 #define SUMS_96 SUMS_64, SIXTEEN(64), SIXTEEN(80)
+#define SUMS_128 SUMS_96, SIXTEEN(96), SIXTEEN(112)
 #define NAMES_8 "%0, %1, %2, %3, %4, %5, %6, %7"
 #define NAMES_16 NAMES_8 ", %8, %9, %10, %11, %12, %13, %14, %15"
 #define NAMES_32                                                                                   \
@@ -351,6 +394,11 @@ template <int COUNT> INLINE void pin(u32 (&registers)[COUNT]) {
 #define NAMES_96                                                                                   \
     NAMES_64 ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79"    \
              ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
+#define NAMES_128                                                                                  \
+    NAMES_96                                                                                       \
+        ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108"               \
+        ", %109, %110, %111, %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122"     \
+        ", %123, %124, %125, %126, %127"
 
 /* 64 rows, 16 to a warp, by twice as many columns as d has elements. Each four of d are the
  * fragment of 8 columns. The strings name the operands that follow d. */
@@ -362,7 +410,9 @@ template <int COUNT> INLINE void pin(u32 (&registers)[COUNT]) {
                      : SUMS_##count                                                                \
                      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"((u32)accumulate));  \
     }
-#define WGMMAS(...) WGMMA(tf32, 8, "1, 1", __VA_ARGS__) WGMMA(bf16, 16, "1, 1, 0", __VA_ARGS__)
+#define WGMMAS(...)                                                                                \
+    WGMMA(tf32, 8, "1, 1", __VA_ARGS__)                                                            \
+    WGMMA(bf16, 16, "1, 1, 0", __VA_ARGS__) WGMMA(f16, 16, "1, 1, 0", __VA_ARGS__)
 
 WGMMAS(8, 16, "{%8, %9, %10, %11}, %12", "%13")
 WGMMAS(16, 32, "{%16, %17, %18, %19}, %20", "%21")
@@ -382,6 +432,24 @@ WGMMAS(96, 192, "{%96, %97, %98, %99}, %100", "%101")
 
 WGMMA_FROM_SHARED(48, 96, "%48, %49")
 WGMMA_FROM_SHARED(96, 192, "%96, %97")
+
+/* And for float16 or bfloat16, of which either operand may be transposed. */
+#define WGMMA_HALF_AS(type, count, columns, rest)                                                  \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32." #type "." #type           \
+                 " {" NAMES_##count "}, " rest ";"                                                 \
+                 : SUMS_##count                                                                    \
+                 : "l"(a), "l"(b), "n"((int)A_IS_TRANSPOSED), "n"((int)B_IS_TRANSPOSED))
+#define WGMMA_HALF(count, columns, rest)                                                           \
+    template <bool F16, bool A_IS_TRANSPOSED, bool B_IS_TRANSPOSED>                                \
+    INLINE void wgmma_half_from_shared(float(&d)[count], u64 a, u64 b) {                           \
+        if constexpr (F16)                                                                         \
+            WGMMA_HALF_AS(f16, count, columns, rest);                                              \
+        else                                                                                       \
+            WGMMA_HALF_AS(bf16, count, columns, rest);                                             \
+    }
+
+WGMMA_HALF(64, 128, "%64, %65, 1, 1, 1, %66, %67")
+WGMMA_HALF(128, 256, "%128, %129, 1, 1, 1, %130, %131")
 
 #endif
 #endif

@@ -8,8 +8,11 @@
 constexpr int OUTPUTS = ALONG ? 1 : LANES; /* Of one thread. */
 constexpr int RUN = ALONG ? LANES : 1;     /* Elements of one output in one hook call. */
 constexpr int BATCH = DEPTH * RUN;
-constexpr idx RUNS_PER_SEGMENT = pieces(LENGTH, RUN), RUNS = SEGMENTS * RUNS_PER_SEGMENT;
-constexpr idx GROUPS_PER_ROW = pieces(COLUMNS, OUTPUTS), GROUPS = ROWS * GROUPS_PER_ROW;
+
+#define RUNS_PER_SEGMENT pieces(LENGTH, RUN)
+#define RUNS (SEGMENTS * RUNS_PER_SEGMENT)
+#define GROUPS_PER_ROW pieces(COLUMNS, OUTPUTS)
+#define GROUPS (ROWS * GROUPS_PER_ROW)
 
 /* A batch is summed in float32 and batches in double: no drift, and few conversions. */
 INLINE State state_of_batch(const Element (&x)[BATCH], const bool (&live)[BATCH],
@@ -65,7 +68,7 @@ INLINE void add_batch(const Args *args, idx row, idx column, lanes_t outputs_liv
         const idx run = first + depth * TEAM;
         const idx segment = SEGMENTS == 1 ? 0 : QUOTIENT(run, RUNS_PER_SEGMENT);
         const idx start = (run - segment * RUNS_PER_SEGMENT) * RUN;
-        const lanes_t run_live = live_lanes<LENGTH, RUN>(start, run < RUNS && outputs_live);
+        const lanes_t run_live = live_lanes<RUN>(start, LENGTH, run < RUNS && outputs_live);
         Element loaded[LANES];
         load(args, row, column, segment, start,
              ALONG      ? run_live
@@ -86,7 +89,6 @@ INLINE void add_batch(const Args *args, idx row, idx column, lanes_t outputs_liv
 }
 #endif
 
-#if SPLITS == 1 || GATHERING
 INLINE void store_results(const Args *args, idx row, idx column, lanes_t live,
                           const State (&states)[OUTPUTS]) {
     Element first[OUTPUTS];
@@ -103,17 +105,16 @@ INLINE void store_results(const Args *args, idx row, idx column, lanes_t live,
     store(args, row, column, live, first);
 #endif
 }
-#endif
 
 INLINE void reduce_tile(const Args *args, Team<OUTPUTS> &team, idx tile) {
-    constexpr idx group_tiles = pieces(GROUPS, TEAMS);
+    const idx group_tiles = pieces(GROUPS, TEAMS);
     /* Neighbouring blocks read neighbouring memory. */
     const idx split = GATHERING ? 0 : ALONG ? tile % SPLITS : tile / group_tiles;
     const idx group_tile = GATHERING ? tile : ALONG ? tile / SPLITS : tile % group_tiles;
     const idx group = group_tile * TEAMS + team.index;
     const idx row = QUOTIENT(group, GROUPS_PER_ROW);
     const idx column = (group - row * GROUPS_PER_ROW) * OUTPUTS;
-    const lanes_t live = live_lanes<COLUMNS, OUTPUTS>(column, group < GROUPS);
+    const lanes_t live = live_lanes<OUTPUTS>(column, COLUMNS, group < GROUPS);
 
     State states[OUTPUTS];
     UNROLL
@@ -123,7 +124,7 @@ INLINE void reduce_tile(const Args *args, Team<OUTPUTS> &team, idx tile) {
     for (int part = team.member; live && part < SPLITS; part += TEAM)
         states[0] = state_merge(states[0], ((const State *)PARTIALS)[(i64)group * SPLITS + part]);
 #else
-    constexpr idx stride = TEAM * DEPTH, share = pieces(pieces(RUNS, stride), SPLITS) * stride;
+    const idx stride = TEAM * DEPTH, share = pieces(pieces(RUNS, stride), SPLITS) * stride;
     NO_UNROLL
     for (idx run = split * share; run < (split + 1) * share && run < RUNS; run += stride)
         add_batch(args, row, column, live, run + team.member, states);
@@ -131,15 +132,15 @@ INLINE void reduce_tile(const Args *args, Team<OUTPUTS> &team, idx tile) {
     team.reduce(states);
     if (team.member != 0)
         return;
-#if SPLITS == 1 || GATHERING
-    store_results(args, row, column, live, states);
-#else
+    if (SPLITS == 1 || GATHERING) {
+        store_results(args, row, column, live, states);
+        return;
+    }
     UNROLL
     for (int output = 0; output < OUTPUTS; output++)
         if (live >> output & 1)
             ((State *)PARTIALS)[((i64)row * COLUMNS + column + output) * SPLITS + split] =
                 states[output];
-#endif
 }
 
 KERNEL(1) {
@@ -147,7 +148,7 @@ KERNEL(1) {
     if (!enabled(args))
         return;
     Team<OUTPUTS> team;
-    constexpr idx tiles = pieces(GROUPS, TEAMS) * (GATHERING ? 1 : SPLITS);
+    const idx tiles = pieces(GROUPS, TEAMS) * (GATHERING ? 1 : SPLITS);
     /* A kernel that is rarely enabled gets few blocks, so that skipping it is quick. */
     for (idx tile = block_index(); tile < tiles; tile += block_count())
         reduce_tile(args, team, tile);

@@ -11,8 +11,11 @@
  * otherwise one for each column. Each squad's part of a chunk is in one piece. */
 constexpr int RUNS = ALONG ? DEPTH : LANES, RUN = ALONG ? LANES : DEPTH;
 constexpr int SEQUENCES = ALONG ? 1 : LANES;
-constexpr idx CHUNK = TEAM * RUN * (ALONG ? RUNS : 1), CHUNKS = pieces(LENGTH, CHUNK);
-constexpr idx GROUPS_PER_ROW = pieces(COLUMNS, SEQUENCES), GROUPS = ROWS * GROUPS_PER_ROW;
+constexpr idx CHUNK = TEAM * RUN * (ALONG ? RUNS : 1);
+
+#define CHUNKS pieces(LENGTH, CHUNK)
+#define GROUPS_PER_ROW pieces(COLUMNS, SEQUENCES)
+#define GROUPS (ROWS * GROUPS_PER_ROW)
 
 #if LOOK_BACK
 /* Chunks are the leaves of a tree with RADIX children to a node. The last chunk under a node posts
@@ -114,8 +117,8 @@ INLINE void scan_chunk(const Args *args, Team<SEQUENCES> &team, idx group, idx c
     };
     const auto live = [&](int call) {
         return ALONG
-                   ? live_lanes<LENGTH, LANES>(position(call), group < GROUPS)
-                   : live_lanes<COLUMNS, LANES>(column, group < GROUPS && position(call) < LENGTH);
+                   ? live_lanes<LANES>(position(call), LENGTH, group < GROUPS)
+                   : live_lanes<LANES>(column, COLUMNS, group < GROUPS && position(call) < LENGTH);
     };
 
     /* Dead lanes come after all live ones, so what they hold reaches no result. */
@@ -168,7 +171,7 @@ KERNEL(RESIDENT_BLOCKS) {
     for (int sequence = 0; sequence < SEQUENCES; sequence++)
         carry[sequence] = state_empty();
 #if LOOK_BACK
-    constexpr idx group_tiles = pieces(GROUPS, TEAMS);
+    const idx group_tiles = pieces(GROUPS, TEAMS);
     const idx chunk = ALONG ? block_index() % CHUNKS : block_index() / group_tiles;
     const idx group_tile = ALONG ? block_index() / CHUNKS : block_index() % group_tiles;
     scan_chunk(args, team, group_tile * TEAMS + team.index, chunk, carry);

@@ -51,7 +51,7 @@ template <int COUNT> struct Turntable {
             if (PAIRED)
                 store_at(filter, FILTERS % TILE_FILTERS == 0 || filter < FILTERS ? live : 0, pair);
             else
-                store_at(filter, FILTERS % TILE_FILTERS ? live_lanes<FILTERS, 4>(filter) : 15,
+                store_at(filter, FILTERS % TILE_FILTERS ? live_lanes<4>(filter, FILTERS) : 15,
                          share[i / 4][which].element);
         }
     }

@@ -63,10 +63,12 @@ INLINE float float_from_bf16(bf16 half) {
     return float_from_bits((u32)half << 16);
 }
 
+#ifndef NATIVE_BF16_ROUNDING
 INLINE bf16 bf16_from_float(float value) {
     const u32 bits = bits_of_float(value);
     return (bf16)(value != value ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16);
 }
+#endif
 
 INLINE mask read_boolean(const boolean *p) {
     return MASK(*p != 0);
