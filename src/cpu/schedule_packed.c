@@ -245,13 +245,13 @@ static int64_t fetches(const Scheduler *s, const Blocks *b, int64_t words, int64
 }
 
 static void emit_fetches(const Scheduler *s, const Matmul *p, const Feeding *f, const Blocks *b) {
-    const int64_t panels = b->nc / b->nr,
-                  rows = b->kc == f->k && !b->keeps_a ? p->m : min_of(p->m, b->task_rows);
+    const int64_t panels = b->nc / b->nr;
+    const int64_t rows = b->kc == f->k && !b->keeps_a ? p->m : min_of(p->m, b->task_rows);
     /* Prefetching windows would fetch each line many times over. */
     const bool for_a =
         !f->a_is_matrix && p->k_axes.count == 1 && p->batches * p->m * f->k > CACHED_WORDS;
-    const bool for_b =
-        (f->b_is_frozen || p->k_axes.count == 1) && p->batches * p->n * f->k > CACHED_WORDS;
+    const bool for_b = (f->b_is_frozen ? p->m >= b->tile.rows : p->k_axes.count == 1) &&
+                       p->batches * p->n * f->k > CACHED_WORDS;
     ARGUMENTS(
         s, {"A_FETCHES", for_a ? fetches(s, b, b->mc * b->kc, b->mc / b->tile.rows * panels) : 0},
         {"B_FETCHES",

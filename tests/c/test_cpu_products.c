@@ -67,8 +67,9 @@ static int check_form(Form form, Session *session) {
     for (const Shared *routine = session->routines; routine; routine = routine->next)
         known++;
     const void *frozen[] = {NULL, form.frozen ? c->inputs.items[1].data : NULL, NULL};
+    Backend *backend = cpu_backend(c->arena);
     const Executable *executable =
-        executable_create(c->arena, g, cpu_backend(c->arena), session, frozen);
+        executable_create(c->arena, schedule_graph(g, backend), backend, session, frozen);
     EXPECT(executable->step_count == 1);
     EXPECT(!form.variant || uses_variant(executable, form.variant));
     const Outcome actual = outcome_on_device(c, &cpu, executable);

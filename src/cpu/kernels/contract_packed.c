@@ -161,6 +161,10 @@ INLINE void multiply_some(Coming *coming, Factors factors, Sums sums, bool adds,
                 fetch_line_to_l2(a[i] + MR * stride + k * sizeof(float));
         for (const idx end = least(k + STRETCH, factors.depth); k < end; k++) {
             UNROLL
+            for (idx j = 0; j < NR; j += LINE_FLOATS)
+                if (B_IS_FROZEN && rows < MR) /* If these are the only rows, b is in memory. */
+                    fetch_line(factors.b + k * NR + j + 2LL * PREFETCH_DISTANCE);
+            UNROLL
             for (int i = 0; i < rows; i++) {
                 const vf a_value = v_splat_word(a[i] + k * sizeof(float));
                 UNROLL
