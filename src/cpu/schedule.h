@@ -37,6 +37,7 @@ const char *cpu_objection(const void *target, Plan *plan, const Kernel *kernel);
 
 /* False, with nothing emitted, if the contraction does not suit Winograd's algorithm. */
 bool cpu_schedule_winograd(Scheduler *s);
+bool cpu_schedule_convolution(Scheduler *s); /* The same for a direct convolution. */
 
 typedef struct Constant {
     const char *name;

@@ -12,9 +12,12 @@ enum { INPUT, WEIGHT, BIAS, STRIDE, PADDING, DILATION, TRANSPOSED, OUTPUT_PADDIN
 /* Each phase is a kernel to compile and launch. */
 enum { MAX_PHASES = 64 };
 
+enum { LONGEST_SPACED = 13 }; /* Taps, once a dilation has been spelled out. */
+
 typedef struct Convolution {
     Graph *graph;
-    Node *input, *weight;
+    Node *input, *given_weight;
+    Node *weight, *has_tap; /* Perhaps with zeros between its taps, and where it has none. */
     int spatial;
     int64_t groups, inputs, outputs; /* Channels in each group. */
     bool transposed, tf32;
@@ -37,9 +40,10 @@ static bool rounds_to_tf32(const Call *call) {
 
 static bool lacks_taps(const Convolution *conv) {
     for (int i = 0; i < conv->spatial; i++)
-        if (conv->weight->shape.dim[2 + i] % conv->joined_phases[i])
+        if (conv->joined_phases[i] > 1 &&
+            conv->weight->shape.dim[2 + i] < conv->window[i].taps * conv->joined_phases[i])
             return true;
-    return false;
+    return conv->has_tap->kind != NODE_CONST;
 }
 
 static bool lacks_pixels(const Convolution *conv) {
@@ -52,10 +56,9 @@ static bool lacks_pixels(const Convolution *conv) {
     return false;
 }
 
-/* `other`, with zeros wherever `index` falls outside `tensor`. */
-static Node *masked(Graph *g, Node *other, const Node *tensor, const Affine *index) {
-    Node *present =
-        ir_padded_view(g, ir_full(g, BOOL, tensor->shape, 1), other->shape, index, (Scalar){0});
+/* `other`, with zeros wherever `present` is false at `index`, or does not reach it. */
+static Node *masked(Graph *g, Node *other, Node *present, const Affine *index) {
+    present = ir_padded_view(g, present, other->shape, index, (Scalar){0});
     return where(g, present, other, like(g, other, 0));
 }
 
@@ -70,12 +73,12 @@ static Node *guarded(const Convolution *conv, Node *y, const Affine *image, cons
     Graph *g = conv->graph;
     Node *pixels = y->args[CONTRACT_A], *filters = y->args[CONTRACT_B], *unsafe = NULL;
     if (lacks_taps(conv)) {
-        pixels = masked(g, pixels, conv->weight, filter);
+        pixels = masked(g, pixels, conv->has_tap, filter);
         unsafe = is_not_finite(conv, conv->input);
     }
     if (lacks_pixels(conv)) {
-        filters = masked(g, filters, conv->input, image);
-        unsafe = ir_either(g, unsafe, is_not_finite(conv, conv->weight));
+        filters = masked(g, filters, ir_full(g, BOOL, conv->input->shape, 1), image);
+        unsafe = ir_either(g, unsafe, is_not_finite(conv, conv->given_weight));
     }
     return unsafe ? ir_guard_contract(g, y, pixels, filters, unsafe) : y;
 }
@@ -140,13 +143,38 @@ static Convolution phase_of(Convolution conv, int axis, int64_t phase) {
     return conv;
 }
 
+/* Spells a dilation out, as zeros between the elements along `axis`. */
+static Node *spaced_out(Graph *g, Node *x, int axis, int64_t dilation) {
+    Shape spaced = x->shape, shape = {0};
+    Affine index[MAX_RANK] = {0};
+    for (int row = 0; row < x->shape.rank; row++) {
+        add_axis(&shape, x->shape.dim[row]);
+        if (row == axis)
+            add_axis(&shape, 1);
+    }
+    for (int row = 0; row < shape.rank; row++)
+        index[row].step[row] = 1;
+    x = ir_reshape(g, x, shape);
+    shape.dim[axis + 1] = dilation;
+    spaced.dim[axis] *= dilation;
+    return ir_reshape(g, ir_padded_view(g, x, shape, index, (Scalar){0}), spaced);
+}
+
+static void remove_dilation(Convolution *conv, int axis) {
+    Window *window = &conv->window[axis];
+    conv->weight = spaced_out(conv->graph, conv->weight, 2 + axis, window->dilation);
+    conv->has_tap = spaced_out(conv->graph, conv->has_tap, 2 + axis, window->dilation);
+    window->taps = window_span(window);
+    window->dilation = 1;
+}
+
 /* Makes the phases of an undilated axis share their windows. With stride 2, no padding and 3 taps,
  * output 2j + p is x[j-1] w[2 + p] + x[j] w[p], where w[3] is 0. Returns how many results precede
- * the first output: none, unless starting early saves a tap. */
-static int64_t join_phases(Convolution *conv, int axis) {
+ * the first output: none, unless starting early saves a tap and `saves_taps`. */
+static int64_t join_phases(Convolution *conv, int axis, bool saves_taps) {
     const Window whole = conv->window[axis];
-    const int64_t stride = whole.stride, taps = ceil_div(whole.taps, stride);
-    const int64_t late = floor_mod(-whole.padding, stride);
+    const int64_t stride = whole.stride, late = floor_mod(-whole.padding, stride);
+    const int64_t taps = ceil_div(whole.taps + (saves_taps ? 0 : late), stride);
     const int64_t early = late + whole.taps <= taps * stride ? 0 : stride - late;
     const int64_t reach = ceil_div(whole.padding - early, stride);
     conv->joined_phases[axis] = stride;
@@ -159,9 +187,8 @@ static int64_t join_phases(Convolution *conv, int axis) {
 
 /* Joined phases share their pixels and are stored side by side, but may multiply by zeros. That is
  * free while the stores take longer, and tensor cores have products to spare. */
-static bool can_afford_zeros(const Convolution *conv, const Call *call) {
-    const bool gpu = call->options->device == BALUN_CUDA;
-    const double free_products = gpu ? 128 : 48, most_waste = gpu ? 2.5 : 1.25;
+static bool can_afford_zeros(const Convolution *conv) {
+    const double free_products = 128, most_waste = 2.5;
     double products = (double)conv->inputs, waste = 1;
     for (int axis = 0; axis < conv->spatial; axis++) {
         const Window *window = &conv->window[axis];
@@ -208,7 +235,9 @@ static Node *interleaved(const Convolution *conv, Node *parts, const Shape *apar
 }
 
 static Node *by_phases(Convolution conv, const Call *call) {
-    const bool zeros = can_afford_zeros(&conv, call);
+    /* The CPU's float32 convolutions step over the taps that a phase lacks. */
+    const bool skips = call->options->device != BALUN_CUDA && conv.input->dtype == F32;
+    const bool zeros = skips || can_afford_zeros(&conv);
     int spare_axes = MAX_RANK - (3 + (conv.groups > 1) + 2 * conv.spatial);
     Shape result = SHAPE(conv.input->shape.dim[0], conv.groups * conv.outputs);
     result.rank += conv.spatial;
@@ -217,9 +246,13 @@ static Node *by_phases(Convolution conv, const Call *call) {
     for (int axis = conv.spatial - 1; axis >= 0; axis--) {
         const Window whole = conv.window[axis];
         REQUIRE(whole.stride > 0);
-        const bool joins = whole.stride > 1 && whole.dilation == 1 && spare_axes > 0 &&
-                           (zeros || whole.taps % whole.stride == 0);
-        const int64_t early = joins ? join_phases(&conv, axis) : 0;
+        const bool joins =
+            whole.stride > 1 && spare_axes > 0 &&
+            (whole.dilation == 1 || (skips && window_span(&whole) <= LONGEST_SPACED)) &&
+            (zeros || whole.taps % whole.stride == 0);
+        if (joins && whole.dilation > 1)
+            remove_dilation(&conv, axis);
+        const int64_t early = joins ? join_phases(&conv, axis, !skips) : 0;
         spare_axes -= joins;
         apart.dim[axis] = joins ? 1 : whole.stride;
         result.dim[2 + axis] = whole.count;
@@ -266,6 +299,8 @@ static Convolution convolution_of(const Call *call) {
     Convolution conv = {g,
                         widened(g, x),
                         widened(g, w),
+                        widened(g, w),
+                        ir_full(g, BOOL, w->shape, 1),
                         x->shape.rank - 2,
                         call->arg[GROUPS].integer,
                         .transposed = call->arg[TRANSPOSED].integer,
