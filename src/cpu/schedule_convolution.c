@@ -1,9 +1,11 @@
 /* Direct convolutions: kernels/convolution.h explains the patch, and its two users the tiles. */
 #include "cpu/schedule.h"
 
+#include "ir/view.h"
 #include "plan/stencil.h"
 
 #include <math.h>
+#include "/tmp/conv/knob.h"
 
 enum {
     MOST_TAPS = 4096,        /* Of all phases. Each has an entry in a table. */
@@ -58,7 +60,20 @@ static double hook_cycles(const Scheduler *s, Node *node, Axes axes) {
         lane_fit(s->emitter, node, axes).cost / fmax(1, lane_fit(s->emitter, node, (Axes){0}).cost);
     const int64_t length = axes_extent(axes, node ? &node->shape : &s->kernel->root->shape);
     const int cost = node ? load_cost(s, node) : store_cost(s);
-    return (3 * gathering + 0.5 * cost) * waste(length, s->lanes) / s->lanes;
+    const bool misses = gathering > 2 && comes_from_memory(s, node);
+    return ((misses ? 30 : 4) * gathering + 0.5 * cost) * waste(length, s->lanes) / s->lanes;
+}
+
+/* On average. */
+static double taps_in_a_phase(const Stencil *c) {
+    double taps = 1;
+    for (const Side *side = c->side; side < c->side + SIDES; side++) {
+        int live = 0;
+        for (int bit = 0; bit < side->phases * side->taps; bit++)
+            live += (int)(side->live_taps >> bit % 64 & 1);
+        taps *= live / (double)side->phases;
+    }
+    return taps;
 }
 
 /* By the cycles that an output takes either way. */
@@ -67,7 +82,7 @@ static void choose_lanes(const Scheduler *s, Direct *d) {
     const bool depthwise = c->groups > 1 && c->channels == 1 && c->filters == 1;
     const Axes filters = depthwise ? c->group_axes : c->filter_axes;
     const Axes channels = depthwise ? c->group_axes : c->channel_axes;
-    const double products = (double)(c->taps * c->channels) / 2 / s->lanes;
+    const double products = taps_in_a_phase(c) * (double)c->channels / 2 / s->lanes;
     const double staged = (double)(d->planes[SIDE_Z] * d->planes[SIDE_Y] * d->planes[SIDE_X]) *
                           (double)c->channels / (double)(c->filters * c->phases);
     const double by_rows = staged * hook_cycles(s, d->patch, c->side[SIDE_X].position);
@@ -160,9 +175,9 @@ static bool cut_block(const Scheduler *s, Direct *d) {
 
 static void choose_blocks(const Scheduler *s, Direct *d) {
     const int64_t l2_bytes = s->target->l2_bytes;
-    const int64_t most = blocks_taps(d) ? BLOCKED_POSITIONS : MOST_POSITIONS;
+    const int64_t most = blocks_taps(d) ? BLOCKED_POSITIONS : KNOB(K_pos,MOST_POSITIONS);
     /* A depthwise convolution reads its patch for a single product, so that had better be in L1. */
-    const int64_t room = d->c.channels * d->c.filters == 1 ? l2_bytes / 32 : l2_bytes / 4;
+    const int64_t room = d->c.channels * d->c.filters == 1 ? l2_bytes / KNOB(K_dw,32) : l2_bytes / 4;
     d->block_height = d->height;
     d->block_width = min_of(d->width, even_block(d->width, WIDEST_BLOCK, 3LL * s->lanes));
     for (bool too_large = true; too_large;) {
@@ -270,8 +285,11 @@ static void emit_hooks(const Scheduler *s, const Direct *d) {
 /* How many elements are stored side by side from the start of a cache line, or 0. */
 static int64_t aligned_run(const Scheduler *s, const Direct *d) {
     const int64_t run = d->along_channels ? d->filters : d->width * d->c.side[SIDE_X].phases;
-    const Node *stored = s->kernel->stores.items[0].node;
-    const bool cropped = node_elements(stored) < node_elements(s->kernel->root);
+    bool cropped = false;
+    for (int i = 1; i < s->kernel->epilogue.count; i++) {
+        const Node *node = s->kernel->epilogue.items[i];
+        cropped |= node->kind == NODE_VIEW && !node_is_bijective(node);
+    }
     return cropped || run % LINE_FLOATS || (d->along_channels && d->panel % LINE_FLOATS) ? 0 : run;
 }
 
@@ -281,12 +299,12 @@ static void emit_prefetching(const Scheduler *s, const Direct *d) {
                           (d->channels_inside ? d->block_width + d->halo[SIDE_X] : d->c.channels);
     const int64_t tiles = tiles_in_block(s, d, d->tile) * d->task_panels * d->c.phases / x->phases;
     const bool next_row = d->block_height > 1 && (d->block_width < d->width || d->c.phases > 1);
-    CONSTANTS(s, {"PREFETCH_IMAGE", comes_from_memory(s, d->patch)},
-              {"PREFETCH_OUTPUT", comes_from_memory(s, NULL)},
+    CONSTANTS(s, {"PREFETCH_IMAGE", KNOB(K_pi,comes_from_memory(s, d->patch))},
+              {"PREFETCH_OUTPUT", KNOB(K_po,comes_from_memory(s, NULL))},
               {"PREFETCH_FILTERS", filter_bytes(d) > s->target->l2_bytes / 2});
     CONSTANTS(s, {"PREFETCHED_LINES", ceil_div(lines, tiles)},
-              {"ROWS_AHEAD", next_row ? ceil_div(OUTPUT_LEAD, d->block_width * x->phases) : 0},
-              {"COLUMNS_AHEAD", next_row ? 0 : OUTPUT_LEAD});
+              {"ROWS_AHEAD", next_row ? ceil_div(KNOB(K_lead,OUTPUT_LEAD), d->block_width * x->phases) : 0},
+              {"COLUMNS_AHEAD", next_row ? 0 : KNOB(K_lead,OUTPUT_LEAD)});
 }
 
 static void emit_direct(const Scheduler *s, const Direct *d) {
@@ -333,7 +351,7 @@ bool cpu_schedule_convolution(Scheduler *s) {
     choose_blocks(s, &d);
     if (patch_bytes(&d) > INT32_MAX || filter_bytes(&d) > INT32_MAX)
         return false;
-    trim_tile(s, &d);
+    trim_tile(s, &d); d.tile.vectors=KNOB(K_nr,d.tile.vectors);
     emit_direct(s, &d);
     return true;
 }
