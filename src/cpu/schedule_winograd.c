@@ -1,119 +1,186 @@
+/* Winograd's convolutions, where they beat direct ones: kernels/winograd.h has the algebra. */
 #include "cpu/schedule.h"
 
-#include "plan/contraction.h"
+#include "plan/stencil.h"
+#include "/tmp/conv/knob.h"
 
 enum {
-    /* With fewer of any of these, the transforms cost more than the products that they save. */
-    FEWEST_CHANNELS = 8,
-    FEWEST_FILTERS = 16,
-    FEWEST_PATCHES = 48,
-    LARGEST_FILTER_BYTES = 32 << 20,
+    LARGEST_FILTER_BYTES = 64 << 20,
     UNROLLED_COST = 8,
     PLANE_BYTES = 16 * 4, /* One float in each of the planes. */
     SHARING_ROWS = 48,    /* Enough to pay for a pass over an operand that has outgrown L2. */
+    MANY_PATCHES = 5040,  /* A number that every tile divides, or nearly. */
+    /* Cycles for a vector of patches or filters, on its way into the planes or out of them. */
+    PIXEL_CYCLES = 40,
+    OUTPUT_CYCLES = 40,
+    FILTER_CYCLES = 200,
 };
 
 typedef struct Winograd {
-    Convolution c;
-    bool channels_last;
-    int64_t images, channels, filters, patches_across, patches;
+    Stencil c;
+    const Side *y, *x;
+    Node *image;
+    Axes channel_axes; /* With the taps along z, as is their count. */
+    bool channels_last, frozen;
+    int64_t channels, blocks, patches_across, patches;
     Tile tile;
-    int64_t mc, tasks, filter_bytes, scratch_bytes;
+    int64_t panel, panels, task_panels, mc, tasks, filter_bytes, scratch_bytes;
 } Winograd;
 
-static bool is_3x3_with_unit_steps(const Convolution *c) {
-    for (int side = 0; side < 2; side++)
-        if (c->filter->shape.dim[2 + side] != 3 || c->stride[side] != 1 || c->dilation[side] != 1)
-            return false;
-    return true;
+static bool has_unit_steps(const Side *side) {
+    return side->positions > 1 && side->stride == 1 && side->dilation == 1;
 }
 
-static double cost_along(const Scheduler *s, const Convolution *c, int image_axis, Axes result) {
-    return runs_in_order(s, c->image, AXES(image_axis)).cost + runs_in_order(s, NULL, result).cost;
+/* For two outputs along a side: one more than the taps, in each block. */
+static int64_t products_along(const Side *side) {
+    return side->taps + ceil_div(side->taps, 3);
 }
 
+static double cost_along(const Scheduler *s, const Winograd *w, Axes image, Axes result) {
+    return runs_in_order(s, w->image, image).cost + runs_in_order(s, NULL, result).cost;
+}
+
+/* A panel's width depends on the filters alone, so frozen ones are packed once for all shapes. */
 static void size_along_rows(const Scheduler *s, Winograd *w) {
-    w->tile = best_tile(s, w->filters, w->patches, false);
+    const int64_t filters = w->c.filters;
+    w->tile = best_tile(s, filters, (int64_t)MANY_PATCHES * s->lanes, false);
     const int64_t nr = (int64_t)w->tile.vectors * s->lanes;
     const int64_t v_bytes = PLANE_BYTES * (w->channels * nr + s->lanes);
-    w->mc =
-        even_block(w->filters, v_bytes <= s->target->l2_bytes / 2 ? 1 : SHARING_ROWS, w->tile.rows);
+    const int64_t rows = v_bytes <= s->target->l2_bytes / 2 ? 1 : SHARING_ROWS;
+    w->panel = w->tile.rows;
+    w->panels = w->task_panels = ceil_div(filters, w->panel);
+    w->mc = w->blocks > 1 ? w->panels * w->panel : even_block(filters, rows, w->panel);
     w->tasks = ceil_div(w->patches, nr);
     w->filter_bytes =
-        PLANE_BYTES * round_up(w->filters, w->tile.rows) * round_up(w->channels, s->lanes);
+        PLANE_BYTES * w->blocks * w->panels * w->panel * round_up(w->channels, s->lanes);
     w->scratch_bytes = v_bytes + PLANE_BYTES * (w->mc * nr + s->lanes);
 }
 
 static void size_along_channels(const Scheduler *s, Winograd *w) {
-    w->tile = best_tile(s, w->patches, w->filters, true);
-    const int64_t nr = (int64_t)w->tile.vectors * s->lanes;
-    w->filter_bytes = PLANE_BYTES * ceil_div(w->filters, nr) * (w->channels * nr + s->lanes);
-    const int64_t rows = w->filter_bytes <= s->target->l2_bytes / 2 ? 1 : SHARING_ROWS;
-    w->mc = even_block(ceil_div(w->patches, s->threads), rows, w->tile.rows);
-    w->tasks = ceil_div(w->patches, w->mc);
-    w->scratch_bytes =
-        PLANE_BYTES * (w->mc * (round_up(w->channels, s->lanes) + nr) + 2LL * s->lanes);
+    w->tile = best_tile(s, MANY_PATCHES, w->c.filters, true);
+    w->panel = (int64_t)w->tile.vectors * s->lanes;
+    w->panels = w->task_panels = ceil_div(w->c.filters, w->panel);
+    w->filter_bytes = PLANE_BYTES * w->blocks * w->panels * (w->channels * w->panel + s->lanes);
+    const bool filters_fit = w->filter_bytes <= s->target->l2_bytes / 2;
+    if (s->graph->sizes_vary) {
+        w->mc = even_block(SHARING_ROWS, filters_fit ? 1 : SHARING_ROWS, w->tile.rows);
+    } else {
+        Tile *tile = &w->tile;
+        if (tile->rows > 4 &&
+            round_up(w->patches, tile->rows - 1) * 21 < round_up(w->patches, tile->rows) * 20)
+            tile->rows--;
+        /* Threads that share out few patches would each read all the filters. */
+        const int64_t share = filters_fit || w->patches > 2 * SHARING_ROWS || w->panels < 2
+                                  ? ceil_div(w->patches, s->threads)
+                                  : w->patches;
+        w->mc = even_block(share, filters_fit ? 1 : SHARING_ROWS * 5 / 4, tile->rows);
+    }
+    const int64_t strips = ceil_div(w->patches, w->mc);
+    if (strips < s->threads)
+        w->task_panels = ceil_div(w->panels, s->threads / strips);
+    w->tasks = strips * ceil_div(w->panels, w->task_panels);
+    const int64_t row_floats = w->blocks * round_up(w->channels, s->lanes) + w->panel;
+    w->scratch_bytes = PLANE_BYTES * (w->mc * row_floats + (w->blocks + 1) * s->lanes);
 }
 
-static void emit_hooks(const Scheduler *s, const Winograd *w) {
-    const Convolution *c = &w->c;
-    const int along = w->channels_last ? 1 : 3;
-    const Frame filter = {{{"filter", AXES(0)}, {"channel", AXES(1)}, {"tap", AXES(2, 3)}},
+/* Compares cycles, at two products of vectors in each. */
+static bool beats_direct(const Scheduler *s, const Winograd *w) {
+    const Stencil *c = &w->c;
+    const double lanes = s->lanes, channels = (double)w->channels, blocks = (double)w->blocks;
+    const double filters = (double)round_up(c->filters, w->channels_last ? w->panel : 1);
+    const int64_t tile = w->channels_last ? w->tile.rows : w->tile.vectors * s->lanes;
+    const double patches = (double)round_up(w->patches, tile);
+    const double fill = w->channels_last ? channels / (double)round_up(w->channels, s->lanes)
+                                         : (double)w->patches_across /
+                                               (double)round_up(w->patches_across, s->lanes);
+    const double products = (double)(products_along(w->y) * products_along(w->x));
+    const double transforms = (blocks * channels * PIXEL_CYCLES + filters * OUTPUT_CYCLES) / fill;
+    double cycles = patches * (products * channels * filters / 2 + transforms) / lanes;
+    if (!w->frozen)
+        cycles += blocks * channels * filters * FILTER_CYCLES / lanes;
+    const double outputs = (double)(c->images * w->y->positions * w->x->positions * c->filters);
+    return KNOB(K_w, cycles < outputs * (double)(c->taps * c->channels) / 2 / lanes * 1.05);
+}
+
+static void emit_filters(const Scheduler *s, const Winograd *w, int buffer, bool packs) {
+    CONSTANTS(s, {"CHANNELS", w->channels}, {"FILTERS", w->c.filters}, {"TAPS_Y", w->y->taps},
+              {"TAPS_X", w->x->taps}, {"CHANNELS_LAST", w->channels_last}, {"PANEL", w->panel},
+              {"PACKS_FILTERS", packs});
+    emit_scratch(s->emitter, "PACKED_FILTERS", buffer);
+    const Frame filter = {{{"filter", w->c.filter_axes},
+                           {"channel", w->channel_axes},
+                           {"y", w->y->tap},
+                           {"x", w->x->tap}},
                           !w->channels_last,
                           s->lanes,
                           true};
-    const Frame image = {{{"image", AXES(0)}, {"channel", AXES(1)}, {"y", AXES(2)}, {"x", AXES(3)}},
-                         along,
-                         s->lanes,
-                         true};
-    const Frame result = {
-        {{"image", c->i}, {"filter", c->o}, {"y", c->y}, {"x", c->x}}, along, s->lanes, true};
+    emit_load_hook(s->emitter, "load_filter", w->c.filter, &filter);
+}
+
+static void emit_hooks(const Scheduler *s, const Winograd *w) {
+    Frame frame = {{{"image", w->c.image_axes},
+                    {"channel", w->channel_axes},
+                    {"y", w->y->position},
+                    {"x", w->x->position}},
+                   w->channels_last ? 1 : 3,
+                   s->lanes,
+                   .unaligned = !w->channels_last,
+                   .loads_zeros = true};
     emit_condition_hook(s->emitter, s->lanes);
-    emit_load_hook(s->emitter, "load_filter", c->filter, &filter);
-    emit_load_hook(s->emitter, "load_image", c->image, &image);
-    emit_store_hook(s->emitter, "store", &result);
+    emit_load_hook(s->emitter, "load_image", w->image, &frame);
+    frame.coordinate[1] = (Coordinate){"filter", w->c.filter_axes};
+    emit_store_hook(s->emitter, "store", &frame);
+}
+
+static void emit_winograd(const Scheduler *s, const Winograd *w) {
+    const bool large = comes_from_memory(s, w->image) || comes_from_memory(s, NULL);
+    CONSTANTS(s, {"MR", w->tile.rows}, {"NR_VECTORS", w->tile.vectors}, {"MC", w->mc},
+              {"PREFETCH_FILTERS", w->filter_bytes > s->target->l2_bytes / 2},
+              {"LIGHT_HOOK", load_cost(s, w->image) <= UNROLLED_COST});
+    SIZES(s, {"IMAGES", w->c.images}, {"HEIGHT", w->y->positions}, {"WIDTH", w->x->positions},
+          {"PATCHES_ACROSS", w->patches_across}, {"TASK_PANELS", w->task_panels},
+          {"TASKS_PER_CLAIM", tasks_per_claim(s, w->tasks)}, {"PREFETCH", large});
+    add_scratch(s, w->scratch_bytes, s->threads);
+    const int buffer = plan_add_buffer(s->emitter->schedule->plan, w->filter_bytes);
+    if (w->frozen) {
+        const Scheduler once = preparation_start(s);
+        emit_filters(&once, w, buffer, true);
+        add_launch(&once, "contract, transforming filters", "winograd_filters.c", 0);
+    }
+    emit_filters(s, w, buffer, !w->frozen);
+    emit_hooks(s, w);
+    if (w->channels_last)
+        add_launch(s, "contract, Winograd along channels", "winograd_channels.c",
+                   (w->c.filters | w->panel) % LINE_FLOATS ? 0 : w->c.filters);
+    else
+        add_launch(s, "contract, Winograd along rows", "winograd_rows.c", 0);
 }
 
 bool cpu_schedule_winograd(Scheduler *s) {
-    Winograd w = {0};
-    const Convolution *c = &w.c;
-    if (s->kernel->work->tf32 || !contraction_as_convolution(s->graph, s->kernel->work, &w.c) ||
-        !is_3x3_with_unit_steps(c))
+    Winograd w = {.y = &w.c.side[SIDE_Y], .x = &w.c.side[SIDE_X]};
+    const Stencil *c = &w.c;
+    if (s->kernel->work->tf32 || !contraction_as_stencil(s->kernel->work, &w.c) || c->groups > 1 ||
+        c->phases > 1 || !has_unit_steps(w.y) || !has_unit_steps(w.x) || w.x->taps < 3)
         return false;
-    const int64_t height = c->output[0], width = c->output[1];
-    w.images = c->image->shape.dim[0];
-    w.filters = c->filter->shape.dim[0];
-    w.channels = c->filter->shape.dim[1];
-    if (w.channels < FEWEST_CHANNELS || w.filters < FEWEST_FILTERS || height < 2 || width < 4)
-        return false;
-    w.channels_last = cost_along(s, c, 1, c->o) < cost_along(s, c, 3, c->x);
+    const Side *z = &c->side[SIDE_Z];
+    w.image = stencil_planes(s->graph, c, (int64_t[]){z->taps, 1, 1},
+                             (int64_t[]){0, round_up(w.y->taps, 3) - 1, round_up(w.x->taps, 3) - 1});
+    w.frozen = plan_is_frozen(s->emitter->schedule->plan, c->filter);
+    w.channels_last = cost_along(s, &w, c->channel_axes, c->filter_axes) <
+                      cost_along(s, &w, w.x->position, w.x->position);
+    w.channel_axes = w.channels_last ? axes_joined(z->tap, c->channel_axes)
+                                     : axes_joined(c->channel_axes, z->tap);
+    w.channels = c->channels * z->taps;
+    w.blocks = ceil_div(w.y->taps, 3) * ceil_div(w.x->taps, 3);
 
     /* Rows of whole vectors are worth a few dead patches. */
-    w.patches_across = ceil_div(width, 2);
+    w.patches_across = ceil_div(w.x->positions, 2);
     if (!w.channels_last && round_up(w.patches_across, s->lanes) <= w.patches_across * 25 / 24)
         w.patches_across = round_up(w.patches_across, s->lanes);
-    w.patches = w.images * ceil_div(height, 2) * w.patches_across;
+    w.patches = c->images * ceil_div(w.y->positions, 2) * w.patches_across;
     (w.channels_last ? size_along_channels : size_along_rows)(s, &w);
-    const bool filters_fit = w.filter_bytes <= s->target->l2_bytes;
-    if (w.patches < (filters_fit ? FEWEST_PATCHES : 3 * FEWEST_PATCHES) ||
-        w.filter_bytes > LARGEST_FILTER_BYTES)
+    if (w.filter_bytes > LARGEST_FILTER_BYTES || !beats_direct(s, &w))
         return false;
-
-    CONSTANTS(s, {"IMAGES", w.images}, {"CHANNELS", w.channels}, {"FILTERS", w.filters},
-              {"HEIGHT", height}, {"WIDTH", width}, {"PATCHES_ACROSS", w.patches_across},
-              {"CHANNELS_LAST", w.channels_last}, {"MR", w.tile.rows},
-              {"NR_VECTORS", w.tile.vectors}, {"MC", w.mc},
-              {"TASKS_PER_CLAIM", tasks_per_claim(s, w.tasks)},
-              {"PREFETCH", comes_from_memory(s, c->image) || comes_from_memory(s, NULL)},
-              {"LIGHT_HOOK", load_cost(s, c->image) <= UNROLLED_COST});
-    add_scratch(s, w.scratch_bytes, s->threads);
-    emit_scratch(s->emitter, "FILTER_PANELS",
-                 plan_add_buffer(s->emitter->schedule->plan, w.filter_bytes));
-    emit_hooks(s, &w);
-    if (w.channels_last)
-        add_launch(s, "contract, Winograd along channels", "winograd_channels.c",
-                   (w.filters | (int64_t)w.tile.vectors * s->lanes) % LINE_FLOATS ? 0 : w.filters);
-    else
-        add_launch(s, "contract, Winograd along rows", "winograd_rows.c", 0);
+    emit_winograd(s, &w);
     return true;
 }

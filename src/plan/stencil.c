@@ -138,10 +138,10 @@ Node *stencil_planes(Graph *graph, const Stencil *stencil, const int64_t planes[
     Shape shape = image->shape;
     for (int i = 0; i < SIDES; i++) {
         const Side *side = &stencil->side[i];
-        if (side->tap.count) {
+        if (side->tap.count)
             shape.dim[side->tap.axis[0]] = planes[i];
+        if (side->position.count)
             shape.dim[side->position.axis[0]] += halo[i];
-        }
     }
     return ir_padded_view(graph, image->args[0], shape, image->view, image->value);
 }

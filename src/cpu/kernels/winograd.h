@@ -1,5 +1,5 @@
-/* A 3x3 convolution with stride 1 as Winograd's F(2x2, 3x3): 16 products for each 2x2 patch of the
- * output, in place of 36. Along one axis, four pixels d and three taps g give two outputs y:
+/* A convolution with stride 1 as Winograd's F(2x2, 3x3): 16 products for each 2x2 patch of the
+ * output and 3x3 block of taps, in place of 36. Along one axis, four pixels d and three taps g give two outputs y:
  *
  *     v = (d0 - d2, d1 + d2, d2 - d1, d1 - d3)
  *     u = (g0, (g0 + g1 + g2) / 2, (g0 - g1 + g2) / 2, g2)
@@ -7,6 +7,13 @@
  *     y = (m0 + m1 + m2, m1 - m2 - m3)
  *
  * Along both axes, each of the 16 positions in m is a plane: one matrix product over the channels.
+ * Taps along a third axis count as channels.
+ *
+ * Larger filters are several blocks, which add to the same planes. A short last block leaves planes
+ * out, and unlike zero taps would, it reads no pixel outside an output's window:
+ *
+ *     v = (d0 - d1, d1, -, d1 - d2)    u = (g0, g0 + g1, -, g1)
+ *     v = (d0, -, -, -d1)              u = (g0, -, -, g0)
  *
  * An infinity or a NaN in an output's window or filter always leaves that output not finite, though
  * perhaps of the wrong kind, and so does an overflow. Such outputs are computed again directly. */
@@ -14,60 +21,37 @@
 #define BALUN_CPU_KERNELS_WINOGRAD_H
 
 #include "cpu/kernels/microkernel.h"
+#include "cpu/kernels/winograd_filters.h"
 
-#define PLANES 16
 #define PATCHES_DOWN blocks_in(HEIGHT, 2)
 #define PATCHES (IMAGES * PATCHES_DOWN * PATCHES_ACROSS)
 
-/* Between the rows of a product's left operand. */
-#define CHANNEL_STRIDE ((idx)(CHANNELS + LANES - 1) / LANES * LANES)
-
-INLINE void filter_line(vf *u, idx stride, vf g0, vf g1, vf g2) {
-    u[0] = g0;
-    u[stride] = (g0 + g2 + g1) * 0.5F;
-    u[2 * stride] = (g0 + g2 - g1) * 0.5F;
-    u[3 * stride] = g2;
+INLINE void pixel_line(vf *d, idx stride, idx taps) {
+    const vf d0 = d[0], d1 = d[stride], d2 = d[2 * stride];
+    if (taps == 3) {
+        d[0] = d0 - d2;
+        d[stride] = d1 + d2;
+        d[2 * stride] = d2 - d1;
+        d[3 * stride] = d1 - d[3 * stride];
+    } else if (taps == 2) {
+        d[0] = d0 - d1;
+        d[3 * stride] = d1 - d2;
+    } else {
+        d[3 * stride] = -d1;
+    }
 }
 
-INLINE void transform_filter(const Args *args, idx filter, idx channel, lanes_t live, float *to,
-                             idx plane_stride) {
-    vf g[9], half_done[12], u[PLANES];
-    NO_UNROLL
-    for (int tap = 0; tap < 9; tap++)
-        load_filter(args, filter, channel, tap, live, (float *)&g[tap]);
-    UNROLL
-    for (idx row = 0; row < 3; row++)
-        filter_line(&half_done[4 * row], 1, g[3 * row], g[3 * row + 1], g[3 * row + 2]);
-    UNROLL
-    for (int column = 0; column < 4; column++)
-        filter_line(&u[column], 4, half_done[column], half_done[4 + column], half_done[8 + column]);
-    UNROLL
-    for (int plane = 0; plane < PLANES; plane++)
-        v_store(to + plane * plane_stride, u[plane]);
-}
-
-INLINE void pixel_line(vf *d, idx stride) {
-    const vf d1 = d[stride], d2 = d[2 * stride];
-    d[0] -= d2;
-    d[stride] = d1 + d2;
-    d[2 * stride] = d2 - d1;
-    d[3 * stride] = d1 - d[3 * stride];
-}
-
-INLINE void transform_pixels(vf pixels[PLANES], float *to, idx plane_stride) {
+INLINE void transform_pixels(Block block, vf pixels[PLANES], float *to, idx plane_stride) {
     UNROLL
     for (idx row = 0; row < 4; row++)
-        pixel_line(&pixels[4 * row], 1);
+        pixel_line(&pixels[4 * row], 1, block.width);
     UNROLL
     for (int column = 0; column < 4; column++)
-        pixel_line(&pixels[column], 4);
+        pixel_line(&pixels[column], 4, block.height);
     UNROLL
     for (int plane = 0; plane < PLANES; plane++)
-        v_store(to + plane * plane_stride, pixels[plane]);
-}
-
-INLINE void multiply_plane(float *m, const float *left, const float *right) {
-    multiply_tile(m, NR, false, left, CHANNEL_STRIDE, right, CHANNELS);
+        if (has_plane(block_at(0), plane))
+            v_store(to + plane * plane_stride, pixels[plane]);
 }
 
 /* A patch's four outputs, row by row. */
@@ -78,7 +62,7 @@ INLINE void transform_back(vf y[4], const float *from, idx plane_stride) {
         vf m[4];
         UNROLL
         for (int row = 0; row < 4; row++)
-            m[row] = v_load(from + (4 * row + column) * plane_stride);
+            m[row] = has_plane(block_at(0), 4 * row + column) ? v_load(from + (4 * row + column) * plane_stride) : v_splat(0);
         rows[0][column] = m[0] + m[1] + m[2];
         rows[1][column] = m[1] - m[2] - m[3];
     }
@@ -99,11 +83,11 @@ static __attribute__((noinline, cold)) vf convolve_directly(Args pointers, Outpu
     const Args *const args = PLAIN(&pointers);
     vf sum = v_splat(0);
     for (idx channel = 0; channel < CHANNELS && at.live; channel++) {
-        for (int tap = 0; tap < 9; tap++) {
+        for (int tap = 0; tap < TAPS_Y * TAPS_X; tap++) {
             vf weights, pixels;
-            load_filter(args, at.filter, channel, tap, CHANNELS_LAST ? at.live : 1,
+            load_filter(args, at.filter, channel, tap / TAPS_X, tap % TAPS_X, CHANNELS_LAST ? at.live : 1,
                         (float *)&weights);
-            load_image(args, at.image, channel, at.y + tap / 3, at.x + tap % 3,
+            load_image(args, at.image, channel, at.y + tap / TAPS_X, at.x + tap % TAPS_X,
                        CHANNELS_LAST ? 1 : at.live, (float *)&pixels);
             sum = CHANNELS_LAST ? v_fma(weights, v_splat(pixels[0]), sum)
                                 : v_fma(v_splat(weights[0]), pixels, sum);

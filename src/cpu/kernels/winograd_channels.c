@@ -1,33 +1,31 @@
 /* Winograd's convolution for images that lie along their channels (NHWC), where lanes run too. The
- * team transforms the filters. Then a task transforms MC patches, and for each NR filters forms the
+ * team transforms the filters. Then a task transforms MC patches, and for each of its panels forms the
  * planes and transforms them back. */
 #include "cpu/kernels/winograd.h"
 
-/* The slack keeps the planes out of each other's cache sets. */
-typedef float FilterPanel[PLANES][CHANNELS * NR + LANES];
-
+/* One thread's. The slack keeps the planes out of each other's cache sets. */
 typedef struct Scratch {
-    float v[PLANES][MC * CHANNEL_STRIDE + LANES];
+    float v[BLOCKS][PLANES][MC * CHANNEL_STRIDE + LANES];
     float m[PLANES][MC * NR + LANES];
 } Scratch;
 
 _Static_assert(sizeof(Scratch) <= SCRATCH_BYTES, "the schedule has reserved too little");
 
 /* The first output of a patch. */
-INLINE Outputs corner_of(idx patch) {
+INLINE Outputs corner_of(const Args *args, idx patch) {
     const idx row = patch / PATCHES_ACROSS;
     return (Outputs){row / PATCHES_DOWN, 0, row % PATCHES_DOWN * 2, patch % PATCHES_ACROSS * 2, 0};
 }
 
 /* Where a side is odd, its last patch has no fourth pixel, and no output that needs one. */
-INLINE void load_pixels(const Args *args, Outputs corner, idx channel, vf pixels[PLANES]) {
+INLINE void load_pixels(const Args *args, Block block, Outputs corner, idx channel, vf pixels[PLANES]) {
     UNROLL_IF_LIGHT
-    for (int row = 0; row < 4; row++) {
+    for (int row = 0; row <= least(TAPS_Y, 3); row++) {
         const idx y = HEIGHT % 2 ? least(corner.y + row, HEIGHT + 1) : corner.y + row;
         UNROLL
         for (int column = 0; column < 4; column++) {
             const idx x = WIDTH % 2 ? least(corner.x + column, WIDTH + 1) : corner.x + column;
-            load_image(args, corner.image, channel, y, x, lanes_from(channel, CHANNELS),
+            load_image(args, corner.image, channel, block.y + y, block.x + x, lanes_from(channel, CHANNELS),
                        (float *)&pixels[4 * row + column]);
         }
     }
@@ -53,37 +51,68 @@ INLINE void finish_patch(const Args *args, const float *m, Outputs corner, Range
 INLINE void prefetch_pixels(const Args *args, Range patches) {
     float unused[LANES];
     for (idx patch = patches.first; patch < patches.end; patch++) {
-        const Outputs corner = corner_of(patch);
+        const Outputs corner = corner_of(args, patch);
         for (int i = 0; i < 4; i++)
             for (idx channel = 0; channel < CHANNELS; channel += LINE_FLOATS)
-                load_image(PREFETCHING(args), corner.image, channel, corner.y + 2 + i / 2,
-                           corner.x + 2 + i % 2, ALL_LANES, unused);
+                load_image(PREFETCHING(args), corner.image, channel, corner.y + TAPS_Y - 1 + i / 2, corner.x + TAPS_X - 1 + i % 2, ALL_LANES, unused);
     }
 }
 
-INLINE void run_task(const Args *args, Scratch *scratch, FilterPanel *panels, Range patches) {
+INLINE void transform_patches(const Args *args, Scratch *scratch, idx block, Range patches) {
     for (idx patch = patches.first; patch < patches.end; patch++) {
         for (idx channel = 0; channel < CHANNELS; channel += LANES) {
-            vf pixels[PLANES];
-            load_pixels(args, corner_of(patch), channel, pixels);
-            transform_pixels(pixels,
-                             &scratch->v[0][(patch - patches.first) * CHANNEL_STRIDE + channel],
-                             MC * CHANNEL_STRIDE + LANES);
+            vf pixels[PLANES] = {0};
+            load_pixels(args, block_at(block), corner_of(args, patch), channel, pixels);
+            transform_pixels(
+                block_at(block), pixels,
+                &scratch->v[block][0][(patch - patches.first) * CHANNEL_STRIDE + channel],
+                MC * CHANNEL_STRIDE + LANES);
         }
     }
-    const idx panel_count = blocks_in(FILTERS, NR);
-    for (idx panel = 0; panel < panel_count; panel++) {
-        for (int plane = 0; plane < PLANES; plane++) {
+}
+
+/* As multiply_tile, while it fetches `step` bytes from `coming` for each channel. */
+MICROKERNEL void multiply_patches(float *m, bool adds, const float *v, const float *u,
+                                  const char *coming, idx step) {
+    Tile tile;
+    clear_tile(&tile);
+    for (idx channel = 0; channel < CHANNELS; channel++, coming += step) {
+        if (PREFETCH_FILTERS)
+            fetch_line(coming);
+        UNROLL
+        for (int i = 0; i < MR; i++)
+            add_to_row(&tile, i, v_splat(v[i * CHANNEL_STRIDE + channel]), u + channel * NR);
+    }
+    write_tile(m, NR, BLOCKS > 1 && adds, &tile);
+}
+
+/* The tiles share the fetching of the next plane of filters. */
+INLINE void multiply_plane(Scratch *scratch, idx block, int plane, const float *u, idx patches) {
+    const idx step = least(blocks_in(NR * sizeof(float), blocks_in(patches, MR)), 64);
+    const char *coming = (const char *)(u + FILTER_PLANE);
+    for (idx row = 0; row < patches; row += MR, coming += step * CHANNELS)
+        multiply_patches(&scratch->m[plane][row * NR], block > 0,
+                         &scratch->v[block][plane][row * CHANNEL_STRIDE], u, coming, step);
+}
+
+INLINE void run_task(const Args *args, Scratch *scratch, Range patches, Range panels) {
+    NO_UNROLL
+    for (idx block = 0; block < BLOCKS; block++)
+        transform_patches(args, scratch, block, patches);
+    idx step = 0;
+    for (idx panel = panels.first; panel < panels.end; panel++) {
+        for (int i = 0; i < BLOCKS * PLANES; i++, step++) {
             if (PREFETCH) {
-                const Range some = part_of(panel * PLANES + plane, panel_count * PLANES, MC);
+                const Range some = part_of(step, range_size(panels) * BLOCKS * PLANES, MC);
                 prefetch_pixels(args, (Range){patches.end + some.first, patches.end + some.end});
             }
-            for (idx row = 0; row < range_size(patches); row += MR)
-                multiply_plane(&scratch->m[plane][row * NR],
-                               &scratch->v[plane][row * CHANNEL_STRIDE], panels[panel][plane]);
+            if (has_plane(block_at(i / PLANES), i % PLANES))
+                multiply_plane(scratch, i / PLANES, i % PLANES,
+                               filter_plane(args, i / PLANES, panel, i % PLANES),
+                               range_size(patches));
         }
         for (idx patch = patches.first; patch < patches.end; patch++)
-            finish_patch(args, &scratch->m[0][(patch - patches.first) * NR], corner_of(patch),
+            finish_patch(args, &scratch->m[0][(patch - patches.first) * NR], corner_of(args, patch),
                          block_of(panel, NR, FILTERS));
     }
 }
@@ -91,17 +120,12 @@ INLINE void run_task(const Args *args, Scratch *scratch, FilterPanel *panels, Ra
 INLINE void run(const Args *args, const Team *team) {
     if (!enabled(args))
         return;
-    FilterPanel *const panels = FILTER_PANELS;
-    const Range own = share_of(team, blocks_in(FILTERS, NR) * NR_VECTORS);
-    for (idx filter = own.first * LANES; filter < own.end * LANES; filter += LANES)
-        for (idx channel = 0; channel < CHANNELS; channel++)
-            transform_filter(
-                args, filter, channel, FILTERS % NR ? lanes_below(FILTERS - filter) : ALL_LANES,
-                &panels[filter / NR][0][channel * NR + filter % NR], CHANNELS * NR + LANES);
-    wait_for(team);
-
+    prepare_filters(args, team);
     Scratch *const scratch = OWN_SCRATCH(team);
-    clear(scratch->v, sizeof scratch->v);
-    FOR_CLAIMED (task, team, blocks_in(PATCHES, MC), TASKS_PER_CLAIM)
-        run_task(args, scratch, panels, block_of(task, MC, PATCHES));
+    const idx strips = blocks_in(PATCHES, MC);
+    if (PATCHES % MR)
+        clear(scratch->v, sizeof scratch->v);
+    FOR_CLAIMED (task, team, strips * blocks_in(PANELS, TASK_PANELS), TASKS_PER_CLAIM)
+        run_task(args, scratch, block_of(task % strips, MC, PATCHES),
+                 block_of(task / strips, TASK_PANELS, PANELS));
 }

@@ -1,10 +1,9 @@
 /* Winograd's convolution for images that lie along their rows (NCHW). Lanes run along the patches,
  * which are numbered through rows and images. The team transforms the filters. Then a task
- * transforms NR patches, and for each MC filters forms the planes and transforms them back. */
+ * transforms NR patches, and for each MC filters forms the planes and transforms them back. With
+ * several blocks of taps, MC covers all the filters. */
 #include "cpu/kernels/pack.h"
 #include "cpu/kernels/winograd.h"
-
-typedef float FilterPanel[PLANES][MR][CHANNEL_STRIDE];
 
 /* One thread's. The slack also keeps the planes out of each other's cache sets. */
 typedef struct Scratch {
@@ -25,7 +24,7 @@ typedef struct Spans {
     Span at[NR];
 } Spans;
 
-INLINE void find_spans(Spans *spans, idx task) {
+INLINE void find_spans(const Args *args, Spans *spans, idx task) {
     const Range patches = {task * NR, least((task + 1) * NR, PATCHES)};
     spans->count = 0;
     FOR_PIECES (piece, PATCHES_ACROSS, patches)
@@ -45,17 +44,17 @@ INLINE void load_pixels(const Args *args, idx image, idx channel, idx y, idx x, 
     even_and_odd[1] = v_unzip(low, high, 1);
 }
 
-INLINE void transform_span(const Args *args, Scratch *scratch, Span span, idx channel) {
-    vf pixels[PLANES];
+INLINE void transform_span(const Args *args, Scratch *scratch, Block block, Span span, idx channel) {
+    vf pixels[PLANES] = {0};
     UNROLL_IF_LIGHT
-    for (idx row = 0; row < 4; row++) {
+    for (idx row = 0; row <= least(TAPS_Y, 3); row++) {
         /* An odd height's last patch has no fourth row, and no output that needs one. */
-        const idx y = HEIGHT % 2 ? least(span.y + row, HEIGHT + 1) : span.y + row;
-        load_pixels(args, span.image, channel, y, span.x, span.width + span.width % 2,
+        const idx y = block.y + (HEIGHT % 2 ? least(span.y + row, HEIGHT + 1) : span.y + row);
+        load_pixels(args, span.image, channel, y, block.x + span.x, span.width + span.width % 2,
                     &pixels[4 * row]);
-        load_pixels(args, span.image, channel, y, span.x + 2, span.width, &pixels[4 * row + 2]);
+        load_pixels(args, span.image, channel, y, block.x + span.x + 2, span.width, &pixels[4 * row + 2]);
     }
-    transform_pixels(pixels, &scratch->v[0][channel * NR + span.offset], CHANNELS * NR + LANES);
+    transform_pixels(block, pixels, &scratch->v[0][channel * NR + span.offset], CHANNELS * NR + LANES);
 }
 
 INLINE void finish_span(const Args *args, const Scratch *scratch, Span span, idx filter, idx row) {
@@ -73,6 +72,9 @@ INLINE void finish_span(const Args *args, const Scratch *scratch, Span span, idx
     store_guarded(args, at, zipped);
 }
 
+/* The last rows of a patch's pixels. In a tall filter, earlier tasks have read the others. */
+#define NEW_ROWS least(TAPS_Y + 1, 4)
+
 /* Memory is idle during the products, so between them a few rows are fetched of the outputs that
  * are about to be written, and of the next task's pixels. */
 INLINE void prefetch_outputs(const Args *args, const Spans *spans, idx first_filter, Range rows) {
@@ -88,53 +90,51 @@ INLINE void prefetch_pixels(const Args *args, const Spans *spans, Range rows) {
     float unused[LANES];
     for (idx row = rows.first; row < rows.end; row++)
         for (const Span *span = spans->at; span < spans->at + spans->count; span++)
-            for (idx x = span->x; x < span->x + span->width + 2; x += LINE_FLOATS)
-                load_image(PREFETCHING(args), span->image, row / 4, span->y + row % 4, x, ALL_LANES,
+            for (idx x = span->x; x < span->x + span->width + TAPS_X - 1; x += LINE_FLOATS)
+                load_image(PREFETCHING(args), span->image, row / NEW_ROWS, span->y + TAPS_Y - row % NEW_ROWS, x, ALL_LANES,
                            unused);
 }
 
-INLINE void run_task(const Args *args, Scratch *scratch, FilterPanel *panels, idx task) {
+INLINE void run_task(const Args *args, Scratch *scratch, idx task) {
     Spans spans, coming;
-    find_spans(&spans, task);
-    find_spans(&coming, task + 1);
-    for (idx channel = 0; channel < CHANNELS; channel++)
-        for (int i = 0; i < spans.count; i++)
-            transform_span(args, scratch, spans.at[i], channel);
-    const idx blocks = blocks_in(FILTERS, MC);
-    for (idx block = 0; block < blocks; block++) {
-        const Range filters = block_of(block, MC, FILTERS);
-        for (int plane = 0; plane < PLANES; plane++) {
-            if (PREFETCH) {
-                prefetch_pixels(
-                    args, &coming,
-                    part_of(block * PLANES + plane, blocks * PLANES, (idx)4 * CHANNELS));
-                prefetch_outputs(args, &spans, filters.first,
-                                 part_of(plane, PLANES, 2 * range_size(filters)));
-            }
-            for (idx row = 0; row < range_size(filters); row += MR)
-                multiply_plane(&scratch->m[plane][row * NR],
-                               panels[(filters.first + row) / MR][plane][0], scratch->v[plane]);
-        }
-        for (idx filter = filters.first; filter < filters.end; filter++)
+    find_spans(args, &spans, task);
+    find_spans(args, &coming, task + 1);
+    const idx strips = blocks_in(FILTERS, MC), steps = BLOCKS * strips * PLANES;
+    idx step = 0;
+    NO_UNROLL
+    for (idx block = 0; block < BLOCKS; block++) {
+        for (idx channel = 0; channel < CHANNELS; channel++)
             for (int i = 0; i < spans.count; i++)
-                finish_span(args, scratch, spans.at[i], filter, filter - filters.first);
+                transform_span(args, scratch, block_at(block), spans.at[i], channel);
+        for (idx strip = 0; strip < strips; strip++) {
+            const Range filters = block_of(strip, MC, FILTERS);
+            for (int plane = 0; plane < PLANES; plane++, step++) {
+                if (PREFETCH) {
+                    prefetch_pixels(args, &coming, part_of(step, steps, NEW_ROWS * CHANNELS));
+                    prefetch_outputs(args, &spans, filters.first,
+                                     part_of(block * PLANES + plane, BLOCKS * PLANES,
+                                             2 * range_size(filters)));
+                }
+                if (!has_plane(block_at(block), plane))
+                    continue;
+                for (idx row = 0; row < range_size(filters); row += MR)
+                    multiply_tile(&scratch->m[plane][row * NR], NR, block > 0,
+                                  filter_plane(args, block, (filters.first + row) / MR, plane),
+                                  CHANNEL_STRIDE, scratch->v[plane], CHANNELS);
+            }
+            for (idx filter = filters.first; block + 1 == BLOCKS && filter < filters.end; filter++)
+                for (int i = 0; i < spans.count; i++)
+                    finish_span(args, scratch, spans.at[i], filter, filter - filters.first);
+        }
     }
 }
 
 INLINE void run(const Args *args, const Team *team) {
     if (!enabled(args))
         return;
-    FilterPanel *const panels = FILTER_PANELS;
-    const Range own = share_of(team, blocks_in(FILTERS, MR) * MR);
-    for (idx filter = own.first; filter < own.end; filter++)
-        for (idx channel = 0; channel < CHANNELS; channel += LANES)
-            transform_filter(args, least(filter, FILTERS - 1), channel,
-                             lanes_from(channel, CHANNELS),
-                             &panels[filter / MR][0][filter % MR][channel], MR * CHANNEL_STRIDE);
-    wait_for(team);
-
+    prepare_filters(args, team);
     Scratch *const scratch = OWN_SCRATCH(team);
     clear(scratch->v, sizeof scratch->v);
     FOR_CLAIMED (task, team, blocks_in(PATCHES, NR), TASKS_PER_CLAIM)
-        run_task(args, scratch, panels, task);
+        run_task(args, scratch, task);
 }
