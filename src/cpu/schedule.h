@@ -23,6 +23,13 @@ typedef struct Scheduler {
 
 Scheduler scheduler_start(const Target *target, Schedule *schedule, const Kernel *kernel);
 
+/* Another launch for the same kernel, ahead of it, that prepares its weights. */
+static inline Scheduler preparation_start(const Scheduler *s) {
+    Scheduler ahead = scheduler_start(s->target, s->emitter->schedule, s->kernel);
+    ahead.threads = s->threads;
+    return ahead;
+}
+
 void cpu_schedule_map(Scheduler *s);
 void cpu_schedule_reduce(Scheduler *s);
 void cpu_schedule_passes(Scheduler *s);
@@ -89,6 +96,9 @@ bool streams(const Scheduler *s, int64_t run);
 /* Roughly, the additions that one element of a load or store hook is worth. */
 int load_cost(const Scheduler *s, const Node *node);
 int store_cost(const Scheduler *s);
+
+/* How much more a hook costs with lanes along `axes` than if all its accesses were dense. */
+double gathering(const Scheduler *s, Node *node, Axes axes);
 
 /* Axes cut in two, so that lanes along `inner` meet memory at a constant stride. */
 typedef struct Runs {

@@ -54,14 +54,18 @@ static Axes output_row(const Direct *d) {
     return axes_joined(d->c.side[SIDE_X].position, d->c.side[SIDE_X].phase);
 }
 
+double gathering(const Scheduler *s, Node *node, Axes axes) {
+    const double dense = lane_fit(s->emitter, node, (Axes){0}).cost;
+    return lane_fit(s->emitter, node, axes).cost / fmax(1, dense);
+}
+
 /* Cycles for each element, of a hook whose lanes run along `axes`. */
 static double hook_cycles(const Scheduler *s, Node *node, Axes axes) {
-    const double gathering =
-        lane_fit(s->emitter, node, axes).cost / fmax(1, lane_fit(s->emitter, node, (Axes){0}).cost);
+    const double penalty = gathering(s, node, axes);
     const int64_t length = axes_extent(axes, node ? &node->shape : &s->kernel->root->shape);
     const int cost = node ? load_cost(s, node) : store_cost(s);
-    const bool misses = gathering > 2 && comes_from_memory(s, node);
-    return ((misses ? 30 : 4) * gathering + 0.5 * cost) * waste(length, s->lanes) / s->lanes;
+    const bool misses = penalty > 2 && comes_from_memory(s, node);
+    return ((misses ? 30 : 4) * penalty + 0.5 * cost) * waste(length, s->lanes) / s->lanes;
 }
 
 /* On average. */
@@ -225,7 +229,7 @@ static void emit_filters(const Scheduler *s, const Direct *d, int buffer, bool p
     CONSTANTS(s, {"GROUPS", d->groups}, {"FILTERS", d->filters}, {"CHANNELS", c->channels},
               {"TAPS", c->taps}, {"PHASES", c->phases}, {"PANEL", d->panel},
               {"PACKS_FILTERS", packs});
-    emit_scratch(s->emitter, "PACKED_FILTERS", buffer);
+    (packs ? emit_scratch : emit_prepared)(s->emitter, "PACKED_FILTERS", buffer);
     if (!packs)
         return;
     const Axes taps_inside = axes_joined(c->channel_axes, c->tap_axes);
@@ -299,10 +303,9 @@ static void emit_prefetching(const Scheduler *s, const Direct *d) {
                           (d->channels_inside ? d->block_width + d->halo[SIDE_X] : d->c.channels);
     const int64_t tiles = tiles_in_block(s, d, d->tile) * d->task_panels * d->c.phases / x->phases;
     const bool next_row = d->block_height > 1 && (d->block_width < d->width || d->c.phases > 1);
-    CONSTANTS(s, {"PREFETCH_IMAGE", KNOB(K_pi,comes_from_memory(s, d->patch))},
-              {"PREFETCH_OUTPUT", KNOB(K_po,comes_from_memory(s, NULL))},
-              {"PREFETCH_FILTERS", filter_bytes(d) > s->target->l2_bytes / 2});
-    CONSTANTS(s, {"PREFETCHED_LINES", ceil_div(lines, tiles)},
+    CONSTANTS(s, {"PREFETCH_FILTERS", filter_bytes(d) > s->target->l2_bytes / 2});
+    SIZES(s, {"PREFETCHED_LINES", KNOB(K_pi,comes_from_memory(s, d->patch)) ? ceil_div(lines, tiles) : 0},
+{"PREFETCH_OUTPUT", KNOB(K_po,comes_from_memory(s, NULL))},
               {"ROWS_AHEAD", next_row ? ceil_div(KNOB(K_lead,OUTPUT_LEAD), d->block_width * x->phases) : 0},
               {"COLUMNS_AHEAD", next_row ? 0 : KNOB(K_lead,OUTPUT_LEAD)});
 }
@@ -318,14 +321,22 @@ static void emit_direct(const Scheduler *s, const Direct *d) {
               {"PATCH_OFFSET", patch_offset}, {"BLOCK_TAPS", d->block_taps},
               {"DEPTHWISE", d->depthwise}, {"CHANNELS_INSIDE", d->channels_inside},
               {"LIGHT_HOOK", store_cost(s) <= LIGHT_STORE_COST});
-    CONSTANTS(s, {"IMAGES", c->images}, {"HEIGHT", d->height}, {"WIDTH", d->width},
+    SIZES(s, {"IMAGES", c->images}, {"HEIGHT", d->height}, {"WIDTH", d->width},
               {"BLOCK_HEIGHT", d->block_height}, {"BLOCK_WIDTH", d->block_width},
               {"PATCH_AREA", patch_area(d)}, {"TASK_PANELS", d->task_panels},
               {"TASKS_PER_CLAIM", tasks_per_claim(s, task_count(d))});
     emit_sides(s, d);
     emit_prefetching(s, d);
-    add_scratch(s, patch_offset + patch_bytes(d) + 4 * (nr + s->lanes), s->threads);
-    emit_filters(s, d, plan_add_buffer(s->emitter->schedule->plan, filter_bytes(d)), true);
+    add_sized_scratch(s, patch_offset + patch_bytes(d) + 4 * (nr + s->lanes), s->threads);
+    Plan *plan = s->emitter->schedule->plan;
+    const int buffer = plan_add_buffer(plan, filter_bytes(d));
+    const bool frozen = plan_is_frozen(plan, c->filter);
+    if (frozen) {
+        const Scheduler once = preparation_start(s);
+        emit_filters(&once, d, buffer, true);
+        add_launch(&once, "contract, packing filters", "convolution_filters.c", 0);
+    }
+    emit_filters(s, d, buffer, !frozen);
     emit_hooks(s, d);
     add_launch(s,
                d->depthwise        ? "contract, depthwise along channels"
@@ -333,6 +344,13 @@ static void emit_direct(const Scheduler *s, const Direct *d) {
                                    : "contract, direct along rows",
                d->along_channels ? "convolution_channels.c" : "convolution_rows.c",
                aligned_run(s, d));
+}
+
+/* A depthwise convolution of a plain image is faster as a reduce, which reads it in place. */
+static bool needs_no_staging(const Scheduler *s, const Direct *d) {
+    const Stencil *c = &d->c;
+    return c->channels * c->filters * c->phases == 1 && !c->image->padded &&
+           c->side[SIDE_X].stride == 1 && load_cost(s, c->image) == 1;
 }
 
 bool cpu_schedule_convolution(Scheduler *s) {
@@ -347,11 +365,14 @@ bool cpu_schedule_convolution(Scheduler *s) {
     if (plane_count(&d) == c->taps && c->side[SIDE_X].stride > LONGEST_STRIDE)
         return false;
     choose_lanes(s, &d);
+    if (!d.along_channels && needs_no_staging(s, &d))
+        return false;
     choose_panel(s, &d);
     choose_blocks(s, &d);
     if (patch_bytes(&d) > INT32_MAX || filter_bytes(&d) > INT32_MAX)
         return false;
-    trim_tile(s, &d); d.tile.vectors=KNOB(K_nr,d.tile.vectors);
+    if (!s->graph->sizes_vary)
+ trim_tile(s, &d); d.tile.vectors=KNOB(K_nr,d.tile.vectors);
     emit_direct(s, &d);
     return true;
 }

@@ -94,7 +94,9 @@ static bool beats_direct(const Scheduler *s, const Winograd *w) {
                                          : (double)w->patches_across /
                                                (double)round_up(w->patches_across, s->lanes);
     const double products = (double)(products_along(w->y) * products_along(w->x));
-    const double transforms = (blocks * channels * PIXEL_CYCLES + filters * OUTPUT_CYCLES) / fill;
+    const double in = gathering(s, w->image, w->channels_last ? c->channel_axes : w->x->position);
+    const double out = gathering(s, NULL, w->channels_last ? c->filter_axes : w->x->position);
+    const double transforms = (blocks * channels * (PIXEL_CYCLES * in + 4 * (load_cost(s, w->image) - 1)) + filters * OUTPUT_CYCLES * out) / fill;
     double cycles = patches * (products * channels * filters / 2 + transforms) / lanes;
     if (!w->frozen)
         cycles += blocks * channels * filters * FILTER_CYCLES / lanes;
@@ -106,7 +108,7 @@ static void emit_filters(const Scheduler *s, const Winograd *w, int buffer, bool
     CONSTANTS(s, {"CHANNELS", w->channels}, {"FILTERS", w->c.filters}, {"TAPS_Y", w->y->taps},
               {"TAPS_X", w->x->taps}, {"CHANNELS_LAST", w->channels_last}, {"PANEL", w->panel},
               {"PACKS_FILTERS", packs});
-    emit_scratch(s->emitter, "PACKED_FILTERS", buffer);
+    (packs ? emit_scratch : emit_prepared)(s->emitter, "PACKED_FILTERS", buffer);
     const Frame filter = {{{"filter", w->c.filter_axes},
                            {"channel", w->channel_axes},
                            {"y", w->y->tap},

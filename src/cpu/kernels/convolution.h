@@ -126,7 +126,7 @@ typedef struct Coming {
 
 INLINE void prefetch_patch(const Args *args, Coming *coming, float *patch) {
     const Extents extents = extents_of(&coming->task);
-    for (idx i = 0; PREFETCH_IMAGE && i < PREFETCHED_LINES && coming->plane < PLANES; i++) {
+    for (idx i = 0; i < PREFETCHED_LINES && coming->plane < PLANES; i++) {
         stage_line(PREFETCHING(args), &coming->task, patch, coming->plane, coming->strip,
                    coming->line);
         if (++coming->line < extents.lines)
