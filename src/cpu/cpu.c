@@ -81,7 +81,7 @@ Backend *cpu_backend(Arena *arena) {
     const Caches caches = {cpu->target.threads, cpu->target.l2_bytes, cpu->target.l3_bytes};
     cpu->backend = (Backend){.target = cpu->target.isa->name,
                              .synchronous = true,
-                             .judge = {cpu_objection, &cpu->target, caches},
+                             .judge = {cpu_objection, &cpu->target, caches, .likes_channels_last = true},
                              .schedule = schedule_kernel,
                              .open_toolchain = open_toolchain,
                              .compile = compile,

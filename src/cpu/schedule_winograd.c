@@ -2,6 +2,7 @@
 #include "cpu/schedule.h"
 
 #include "plan/stencil.h"
+#include <math.h>
 #include "/tmp/conv/knob.h"
 
 enum {
@@ -11,8 +12,8 @@ enum {
     SHARING_ROWS = 48,    /* Enough to pay for a pass over an operand that has outgrown L2. */
     MANY_PATCHES = 5040,  /* A number that every tile divides, or nearly. */
     /* Cycles for a vector of patches or filters, on its way into the planes or out of them. */
-    PIXEL_CYCLES = 40,
-    OUTPUT_CYCLES = 40,
+    PIXEL_CYCLES = 80,
+    OUTPUT_CYCLES = 50,
     FILTER_CYCLES = 200,
 };
 
@@ -83,25 +84,45 @@ static void size_along_channels(const Scheduler *s, Winograd *w) {
     w->scratch_bytes = PLANE_BYTES * (w->mc * row_floats + (w->blocks + 1) * s->lanes);
 }
 
-/* Compares cycles, at two products of vectors in each. */
-static bool beats_direct(const Scheduler *s, const Winograd *w) {
+/* How many vectors the transforms take for each patch and channel. */
+static double vectors_per_patch(const Scheduler *s, const Winograd *w) {
+    if (w->channels_last)
+        return (double)ceil_div(w->channels, s->lanes) / (double)w->channels;
+    const int64_t nr = (int64_t)w->tile.vectors * s->lanes;
+    const bool tasks_split_spans = w->patches_across % s->lanes && nr % w->patches_across;
+    return (double)ceil_div(w->patches_across, s->lanes) / (double)w->patches_across +
+           (tasks_split_spans ? 1 / (double)nr : 0);
+}
+
+/* Sizes the convolution for rows of so many patches. Returns its cycles, at two products of vectors
+ * in each. */
+static double size_for(const Scheduler *s, Winograd *w, int64_t patches_across) {
     const Stencil *c = &w->c;
-    const double lanes = s->lanes, channels = (double)w->channels, blocks = (double)w->blocks;
-    const double filters = (double)round_up(c->filters, w->channels_last ? w->panel : 1);
-    const int64_t tile = w->channels_last ? w->tile.rows : w->tile.vectors * s->lanes;
-    const double patches = (double)round_up(w->patches, tile);
-    const double fill = w->channels_last ? channels / (double)round_up(w->channels, s->lanes)
-                                         : (double)w->patches_across /
-                                               (double)round_up(w->patches_across, s->lanes);
-    const double products = (double)(products_along(w->y) * products_along(w->x));
+    w->patches_across = patches_across;
+    w->patches = c->images * ceil_div(w->y->positions, 2) * patches_across;
+    (w->channels_last ? size_along_channels : size_along_rows)(s, w);
+
+    const double channels = (double)w->channels, filters = (double)(w->panels * w->panel);
+    const double planes = (double)(products_along(w->y) * products_along(w->x));
     const double in = gathering(s, w->image, w->channels_last ? c->channel_axes : w->x->position);
     const double out = gathering(s, NULL, w->channels_last ? c->filter_axes : w->x->position);
-    const double transforms = (blocks * channels * (PIXEL_CYCLES * in + 4 * (load_cost(s, w->image) - 1)) + filters * OUTPUT_CYCLES * out) / fill;
-    double cycles = patches * (products * channels * filters / 2 + transforms) / lanes;
-    if (!w->frozen)
-        cycles += blocks * channels * filters * FILTER_CYCLES / lanes;
-    const double outputs = (double)(c->images * w->y->positions * w->x->positions * c->filters);
-    return KNOB(K_w, cycles < outputs * (double)(c->taps * c->channels) / 2 / lanes * 1.05);
+    const double pixels = planes / 16 * (PIXEL_CYCLES * fmax(1, in / 2) + 4 * load_cost(s, w->image));
+    const double transforms = channels * pixels + filters * OUTPUT_CYCLES * fmax(1, out / 2);
+    /* A short product spends its time loading and storing the sums of earlier blocks. */
+    const double products = planes * (channels + (w->blocks > 1 ? 4 : 0)) * filters / 2 / s->lanes;
+    const int64_t tile = w->channels_last ? w->tile.rows : w->tile.vectors * s->lanes;
+    const double weights = w->frozen ? 0 : (double)w->blocks * channels * filters;
+    return (double)round_up(w->patches, tile) * (products + transforms * vectors_per_patch(s, w)) +
+           weights * FILTER_CYCLES / s->lanes;
+}
+
+static double direct_cycles(const Scheduler *s, const Winograd *w) {
+    enum { STORE_CYCLES = 6, PACKING_CYCLES = 12 };
+    const Stencil *c = &w->c;
+    const double depth = (double)(c->taps * c->channels);
+    const double positions = (double)(c->images * w->y->positions * w->x->positions);
+    return (positions * (depth * 0.53 + STORE_CYCLES) + (w->frozen ? 0 : depth * PACKING_CYCLES)) *
+           (double)c->filters / s->lanes;
 }
 
 static void emit_filters(const Scheduler *s, const Winograd *w, int buffer, bool packs) {
@@ -175,13 +196,12 @@ bool cpu_schedule_winograd(Scheduler *s) {
     w.channels = c->channels * z->taps;
     w.blocks = ceil_div(w.y->taps, 3) * ceil_div(w.x->taps, 3);
 
-    /* Rows of whole vectors are worth a few dead patches. */
-    w.patches_across = ceil_div(w.x->positions, 2);
-    if (!w.channels_last && round_up(w.patches_across, s->lanes) <= w.patches_across * 25 / 24)
-        w.patches_across = round_up(w.patches_across, s->lanes);
-    w.patches = c->images * ceil_div(w.y->positions, 2) * w.patches_across;
-    (w.channels_last ? size_along_channels : size_along_rows)(s, &w);
-    if (w.filter_bytes > LARGEST_FILTER_BYTES || !beats_direct(s, &w))
+    /* Rows of whole vectors may be worth some dead patches. */
+    const int64_t across = ceil_div(w.x->positions, 2), whole = round_up(across, s->lanes);
+    const bool rounds = !w.channels_last && size_for(s, &w, whole) < size_for(s, &w, across);
+    const double cycles = size_for(s, &w, rounds ? whole : across);
+    if (!KNOB(K_w, cycles < direct_cycles(s, &w)) ||
+        w.filter_bytes > LARGEST_FILTER_BYTES)
         return false;
     emit_winograd(s, &w);
     return true;

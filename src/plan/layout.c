@@ -1,11 +1,79 @@
 /* An image that comes from a channels-last input stays so between contractions that mix its
- * channels. Other kernels, a depthwise convolution for one, do better on planes.
+ * channels. On a back end that likes that layout, so does one that passes through depthwise
+ * convolutions, pools, norms and concats. There a network of convolutions turns channels-last by
+ * itself if its images become small, since short rows would leave most lanes empty.
  *
  * Inherited strides only rank a node's axes. They are no layout: they may overlap or leave gaps. */
 #include "plan/layout.h"
 
 #include "base/integers.h"
 #include "ir/view.h"
+#include "plan/contraction.h"
+
+enum {
+    IMAGE_RANK = 4,
+    SHORT_ROW = 32,     /* Pixels. */
+    MANY_CHANNELS = 16, /* Enough to fill a vector. */
+};
+
+/* A contraction that is a convolution along two axes or more, with any number of taps. */
+typedef struct Layer {
+    bool exists;
+    Axes channels; /* Of its result: the groups and the filters. */
+    int64_t row;   /* Positions along the last side. */
+    /* With a few channels in each group, lanes cannot run along either groups or filters. */
+    bool has_narrow_groups;
+} Layer;
+
+static Layer layer_of(const Node *node) {
+    if (node->kind != NODE_CONTRACT || node->shape.rank < IMAGE_RANK)
+        return (Layer){0};
+    const Product product = contraction_as_product(node);
+    const Axes sides = axes_without(product.m, AXES(0));
+    if (sides.count < 2 || axes_contain(product.batch, 0))
+        return (Layer){0};
+    const Axes channels = axes_range(1, sides.axis[0]);
+    const int64_t groups = axes_extent(product.batch, &node->shape);
+    const int64_t filters = axes_extent(channels, &node->shape) / groups;
+    const bool depthwise = filters == 1 && node->args[CONTRACT_A]->shape.dim[node->shape.rank] == 1;
+    return (Layer){channels.count && filters, channels, node->shape.dim[sides.axis[sides.count - 1]],
+                   groups > 1 && filters < MANY_CHANNELS && !depthwise};
+}
+
+/* Row-major, but for `channels`, which come last. */
+static Affine with_channels_last(const Shape *shape, Axes channels) {
+    const Axes order = axes_joined(axes_without(axes_range(0, shape->rank), channels), channels);
+    Affine layout = {0};
+    int64_t stride = 1;
+    for (int i = order.count - 1; i >= 0; i--) {
+        layout.step[order.axis[i]] = stride;
+        stride *= shape->dim[order.axis[i]];
+    }
+    return layout;
+}
+
+typedef struct Chooser {
+    const Graph *graph;
+    const bool *live;
+    int count;
+    Layer *layers;          /* These are by node id. */
+    bool *starts;           /* Whether a layer's result is channels-last, whatever its input is. */
+    const Affine **strides; /* Inherited from such a layer or from an input; or NULL. */
+} Chooser;
+
+/* Those layers that lead to one on short rows. */
+static void find_starts(Chooser *c) {
+    bool *leads = NEW_ARRAY(c->graph->arena, bool, c->count);
+    for (int id = c->count - 1; id >= 0; id--) {
+        const Node *node = c->graph->nodes.items[id];
+        const Layer *layer = &c->layers[id];
+        const bool suits = layer->exists && !layer->has_narrow_groups &&
+                           axes_extent(layer->channels, &node->shape) >= MANY_CHANNELS;
+        c->starts[id] = suits && leads[id];
+        for (int i = 0; c->live[id] && i < node->arg_count; i++)
+            leads[node->args[i]->id] |= leads[id] || (suits && layer->row <= SHORT_ROW);
+    }
+}
 
 static Affine through_reshape(const Node *reshape, const Affine *arg) {
     Affine strides = {0};
@@ -28,19 +96,23 @@ static Affine through_node(const Node *node, const Affine *arg) {
     return strides;
 }
 
-/* By node id, from an input that is not row-major; otherwise NULL. */
-static const Affine **inherited_strides(const Graph *graph, const bool *live, int count) {
-    const Affine **strides = NEW_ARRAY(graph->arena, const Affine *, count);
+static void inherit_strides(Chooser *c) {
+    const Graph *graph = c->graph;
+    const Affine **strides = c->strides = NEW_ARRAY(graph->arena, const Affine *, c->count);
     for (int i = 0; i < graph->inputs.count; i++) {
         const Input *input = &graph->inputs.items[i];
         const int rank = input->node->shape.rank;
         if (rank && input->layout.strides.step[rank - 1] != 1)
             strides[input->node->id] = &input->layout.strides;
     }
-    for (int id = 0; id < count; id++) {
+    for (int id = 0; id < c->count; id++) {
         const Node *node = graph->nodes.items[id];
         const int last = node->shape.rank - 1;
-        for (int i = 0; live[id] && last >= 0 && i < node->arg_count && !strides[id]; i++) {
+        if (c->starts[id]) {
+            const Affine own = with_channels_last(&node->shape, c->layers[id].channels);
+            strides[id] = arena_copy(graph->arena, &own, sizeof own);
+        }
+        for (int i = 0; c->live[id] && last >= 0 && i < node->arg_count && !strides[id]; i++) {
             if (!strides[node->args[i]->id])
                 continue;
             /* A filter or a bias is the same all over the image, and has no say. */
@@ -49,11 +121,25 @@ static const Affine **inherited_strides(const Graph *graph, const bool *live, in
                 strides[id] = arena_copy(graph->arena, &own, sizeof own);
         }
     }
-    return strides;
+}
+
+/* Whether some image's channels are permuted, which costs nothing on planes. */
+static bool shuffles_channels(const Chooser *c) {
+    for (int id = 0; id < c->count; id++) {
+        const Node *node = c->graph->nodes.items[id];
+        if (!c->live[id] || node->kind != NODE_RESHAPE || node->shape.rank < IMAGE_RANK)
+            continue;
+        const Affine *strides = c->strides[node->args[0]->id];
+        const Shape *shape = &node->args[0]->shape;
+        if (strides && shape->rank > IMAGE_RANK && shape->dim[1] > 1 && shape->dim[2] > 1 &&
+            node->shape.dim[1] == shape->dim[1] * shape->dim[2] &&
+            magnitude(strides->step[1]) < magnitude(strides->step[2]))
+            return true;
+    }
+    return false;
 }
 
 static const Affine *channels_last(Arena *arena, const Shape *shape, const Affine *inherited) {
-    enum { IMAGE_RANK = 4 };
     if (!inherited || shape->rank < IMAGE_RANK)
         return NULL;
     const int64_t *step = inherited->step;
@@ -65,13 +151,7 @@ static const Affine *channels_last(Arena *arena, const Shape *shape, const Affin
     for (int axis = 1; axis < shape->rank - 2; axis++)
         if (magnitude(step[axis]) < pixel)
             channels = axes_joined(channels, AXES(axis));
-    const Axes order = axes_joined(axes_without(axes_range(0, shape->rank), channels), channels);
-    Affine layout = {0};
-    int64_t stride = 1;
-    for (int i = order.count - 1; i >= 0; i--) {
-        layout.step[order.axis[i]] = stride;
-        stride *= shape->dim[order.axis[i]];
-    }
+    const Affine layout = with_channels_last(shape, channels);
     return arena_copy(arena, &layout, sizeof layout);
 }
 
@@ -87,20 +167,45 @@ static bool mixes_channels(const Node *root, const Affine *const *strides) {
     return false;
 }
 
-const Affine **choose_layouts(const Graph *graph, const bool *live, const Fusion *fusion,
-                              int count) {
-    const Affine **strides = inherited_strides(graph, live, count);
-    const Affine **layouts = NEW_ARRAY(graph->arena, const Affine *, count);
-    bool *needs_planes = NEW_ARRAY(graph->arena, bool, count); /* For some reader. */
+/* Whether a kernel's lanes can run along the channels of the images that it reads and writes. */
+static bool runs_along_channels(const Chooser *c, const Node *root) {
+    if (root->kind == NODE_CONTRACT)
+        return !c->layers[root->id].has_narrow_groups;
+    const Affine *image = root->kind == NODE_REDUCE ? c->strides[root->args[0]->id] : NULL;
+    for (int axis = root->shape.rank; image && axis < root->args[0]->shape.rank; axis++) {
+        const int64_t extent = root->args[0]->shape.dim[axis];
+        if (magnitude(image->step[axis]) == 1 && extent > 1 && extent < MANY_CHANNELS)
+            return false; /* A group norm's few. */
+    }
+    return true;
+}
+
+const Affine **choose_layouts(const Graph *graph, const bool *live, const Fusion *fusion, int count,
+                              bool likes_channels_last) {
+    Arena *arena = graph->arena;
+    Chooser c = {graph, live, count, NEW_ARRAY(arena, Layer, count), NEW_ARRAY(arena, bool, count)};
+    for (int id = 0; likes_channels_last && id < count; id++)
+        if (live[id])
+            c.layers[id] = layer_of(graph->nodes.items[id]);
+    find_starts(&c);
+    inherit_strides(&c);
+    if (shuffles_channels(&c)) {
+        c.starts = NEW_ARRAY(arena, bool, count);
+        inherit_strides(&c);
+    }
+
+    const Affine **layouts = NEW_ARRAY(arena, const Affine *, count);
+    bool *needs_planes = NEW_ARRAY(arena, bool, count); /* For some reader. */
     for (int id = count - 1; id >= 0; id--) {
         const Node *node = graph->nodes.items[id], *root = fusion[id].root;
-        const bool mixes = root && mixes_channels(root, strides);
+        const bool suits = root && (likes_channels_last ? runs_along_channels(&c, root)
+                                                        : mixes_channels(root, c.strides));
         for (int i = 0; live[id] && i < node->arg_count; i++) {
             const int arg = node->args[i]->id;
-            needs_planes[arg] |= !root || fusion[arg].root == root ? needs_planes[id] : !mixes;
+            needs_planes[arg] |= !root || fusion[arg].root == root ? needs_planes[id] : !suits;
         }
-        if (mixes && !needs_planes[id])
-            layouts[id] = channels_last(graph->arena, &node->shape, strides[id]);
+        if (suits && !needs_planes[id])
+            layouts[id] = channels_last(arena, &node->shape, c.strides[id]);
     }
     return layouts;
 }

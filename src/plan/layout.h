@@ -6,6 +6,6 @@
 
 /* For the first `count` nodes: channels-last strides, or NULL where row-major is better. */
 const Affine **choose_layouts(const Graph *graph, const bool *live, const Fusion *fusion,
-                              int count);
+                              int count, bool likes_channels_last);
 
 #endif

@@ -125,6 +125,7 @@ typedef struct Judge {
     const char *(*objection)(const void *context, Plan *plan, const Kernel *kernel);
     const void *context;
     Caches caches;
+    bool likes_channels_last; /* Whether networks should be so, whatever their inputs are. */
 } Judge;
 
 Plan *plan_graph(Graph *graph, Judge judge);

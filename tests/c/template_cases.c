@@ -503,6 +503,8 @@ void check_convolutions(const Device *device) {
         {SHAPE(2, 8, 6, 40), SHAPE(3, 8, 3, 3), same},
         {SHAPE(2, 12, 8, 9), SHAPE(30, 4, 3, 3), {.groups = 3}},
         {SHAPE(2, 5, 9, 35), SHAPE(5, 1, 3, 3), {.padding = {1, 1}, .groups = 5}},
+        {SHAPE(2, 40, 7, 9), SHAPE(40, 1, 3, 5), {.stride = {2, 1}, .padding = {1, 2}, .groups = 40}, .channels_last = true},
+        {SHAPE(1, 20, 9, 11), SHAPE(40, 20, 3, 3), {.stride = {2, 2}, .padding = {1, 1}}, .channels_last = true},
     };
     for (int i = 0; i < COUNT_OF(cases); i++)
         check_convolution(device, i, cases[i]);

@@ -50,7 +50,7 @@ INLINE void transform_pixels(Block block, vf pixels[PLANES], float *to, idx plan
         pixel_line(&pixels[column], 4, block.height);
     UNROLL
     for (int plane = 0; plane < PLANES; plane++)
-        if (has_plane(block_at(0), plane))
+        if (has_plane(block, plane))
             v_store(to + plane * plane_stride, pixels[plane]);
 }
 

@@ -2,7 +2,6 @@
  * which are numbered through rows and images. The team transforms the filters. Then a task
  * transforms NR patches, and for each MC filters forms the planes and transforms them back. With
  * several blocks of taps, MC covers all the filters. */
-#include "cpu/kernels/pack.h"
 #include "cpu/kernels/winograd.h"
 
 /* One thread's. The slack also keeps the planes out of each other's cache sets. */
@@ -27,10 +26,12 @@ typedef struct Spans {
 INLINE void find_spans(const Args *args, Spans *spans, idx task) {
     const Range patches = {task * NR, least((task + 1) * NR, PATCHES)};
     spans->count = 0;
-    FOR_PIECES (piece, PATCHES_ACROSS, patches)
-        spans->at[spans->count++] =
-            (Span){piece.run / PATCHES_DOWN, piece.run % PATCHES_DOWN * 2, piece.at * 2,
-                   piece.offset, least(piece.count * 2, WIDTH - piece.at * 2)};
+    for (idx patch = patches.first, count; patch < patches.end; patch += count) {
+        const idx row = patch / PATCHES_ACROSS, at = patch % PATCHES_ACROSS;
+        count = least(LANES, least(PATCHES_ACROSS - at, patches.end - patch));
+        spans->at[spans->count++] = (Span){row / PATCHES_DOWN, row % PATCHES_DOWN * 2, at * 2,
+                                           patch - patches.first, least(count * 2, WIDTH - at * 2)};
+    }
 }
 
 /* The even and the odd ones of `width` pixels from x, which are at most two vectors. */
@@ -47,12 +48,15 @@ INLINE void load_pixels(const Args *args, idx image, idx channel, idx y, idx x, 
 INLINE void transform_span(const Args *args, Scratch *scratch, Block block, Span span, idx channel) {
     vf pixels[PLANES] = {0};
     UNROLL_IF_LIGHT
-    for (idx row = 0; row <= least(TAPS_Y, 3); row++) {
+    for (idx row = 0; row < 4; row++) {
+        if (row > block.height)
+ break;
         /* An odd height's last patch has no fourth row, and no output that needs one. */
         const idx y = block.y + (HEIGHT % 2 ? least(span.y + row, HEIGHT + 1) : span.y + row);
         load_pixels(args, span.image, channel, y, block.x + span.x, span.width + span.width % 2,
                     &pixels[4 * row]);
-        load_pixels(args, span.image, channel, y, block.x + span.x + 2, span.width, &pixels[4 * row + 2]);
+        if (block.width > 1)
+load_pixels(args, span.image, channel, y, block.x + span.x + 2, span.width, &pixels[4 * row + 2]);
     }
     transform_pixels(block, pixels, &scratch->v[0][channel * NR + span.offset], CHANNELS * NR + LANES);
 }
