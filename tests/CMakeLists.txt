@@ -35,7 +35,7 @@ endforeach()
 # The narrower instruction sets. The one with four lanes also stands in for NEON.
 if(CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
   foreach(target x86-64-v3 x86-64)
-    foreach(name test_cpu_math test_cpu_products test_cpu_templates)
+    foreach(name test_cpu_convolutions test_cpu_math test_cpu_products test_cpu_templates)
       add_test(NAME ${name}_${target} COMMAND ${name})
       set_property(TEST ${name}_${target} PROPERTY ENVIRONMENT BALUN_CPU_TARGET=${target}
                    BALUN_CACHE_DIR=${PROJECT_BINARY_DIR}/kernel-cache)

@@ -5,7 +5,6 @@
 #include "plan/stencil.h"
 
 #include <math.h>
-#include "/tmp/conv/knob.h"
 
 enum {
     MOST_TAPS = 4096,        /* Of all phases. Each has an entry in a table. */
@@ -179,9 +178,9 @@ static bool cut_block(const Scheduler *s, Direct *d) {
 
 static void choose_blocks(const Scheduler *s, Direct *d) {
     const int64_t l2_bytes = s->target->l2_bytes;
-    const int64_t most = blocks_taps(d) ? BLOCKED_POSITIONS : KNOB(K_pos,MOST_POSITIONS);
+    const int64_t most = blocks_taps(d) ? BLOCKED_POSITIONS : MOST_POSITIONS;
     /* A depthwise convolution reads its patch for a single product, so that had better be in L1. */
-    const int64_t room = d->c.channels * d->c.filters == 1 ? l2_bytes / KNOB(K_dw,32) : l2_bytes / 4;
+    const int64_t room = d->c.channels * d->c.filters == 1 ? l2_bytes / 32 : l2_bytes / 4;
     d->block_height = d->height;
     d->block_width = min_of(d->width, even_block(d->width, WIDEST_BLOCK, 3LL * s->lanes));
     for (bool too_large = true; too_large;) {
@@ -304,10 +303,10 @@ static void emit_prefetching(const Scheduler *s, const Direct *d) {
     const int64_t tiles = tiles_in_block(s, d, d->tile) * d->task_panels * d->c.phases / x->phases;
     const bool next_row = d->block_height > 1 && (d->block_width < d->width || d->c.phases > 1);
     CONSTANTS(s, {"PREFETCH_FILTERS", filter_bytes(d) > s->target->l2_bytes / 2});
-    SIZES(s, {"PREFETCHED_LINES", KNOB(K_pi,comes_from_memory(s, d->patch)) ? ceil_div(lines, tiles) : 0},
-{"PREFETCH_OUTPUT", KNOB(K_po,comes_from_memory(s, NULL))},
-              {"ROWS_AHEAD", next_row ? ceil_div(KNOB(K_lead,OUTPUT_LEAD), d->block_width * x->phases) : 0},
-              {"COLUMNS_AHEAD", next_row ? 0 : KNOB(K_lead,OUTPUT_LEAD)});
+    ARGUMENTS(s, {"PREFETCHED_LINES", comes_from_memory(s, d->patch) ? ceil_div(lines, tiles) : 0},
+              {"PREFETCH_OUTPUT", comes_from_memory(s, NULL)},
+              {"ROWS_AHEAD", next_row ? ceil_div(OUTPUT_LEAD, d->block_width * x->phases) : 0},
+              {"COLUMNS_AHEAD", next_row ? 0 : OUTPUT_LEAD});
 }
 
 static void emit_direct(const Scheduler *s, const Direct *d) {
@@ -321,7 +320,7 @@ static void emit_direct(const Scheduler *s, const Direct *d) {
               {"PATCH_OFFSET", patch_offset}, {"BLOCK_TAPS", d->block_taps},
               {"DEPTHWISE", d->depthwise}, {"CHANNELS_INSIDE", d->channels_inside},
               {"LIGHT_HOOK", store_cost(s) <= LIGHT_STORE_COST});
-    SIZES(s, {"IMAGES", c->images}, {"HEIGHT", d->height}, {"WIDTH", d->width},
+    ARGUMENTS(s, {"IMAGES", c->images}, {"HEIGHT", d->height}, {"WIDTH", d->width},
               {"BLOCK_HEIGHT", d->block_height}, {"BLOCK_WIDTH", d->block_width},
               {"PATCH_AREA", patch_area(d)}, {"TASK_PANELS", d->task_panels},
               {"TASKS_PER_CLAIM", tasks_per_claim(s, task_count(d))});
@@ -372,7 +371,7 @@ bool cpu_schedule_convolution(Scheduler *s) {
     if (patch_bytes(&d) > INT32_MAX || filter_bytes(&d) > INT32_MAX)
         return false;
     if (!s->graph->sizes_vary)
- trim_tile(s, &d); d.tile.vectors=KNOB(K_nr,d.tile.vectors);
+        trim_tile(s, &d);
     emit_direct(s, &d);
     return true;
 }

@@ -3,7 +3,6 @@
 
 #include "plan/stencil.h"
 #include <math.h>
-#include "/tmp/conv/knob.h"
 
 enum {
     LARGEST_FILTER_BYTES = 64 << 20,
@@ -106,7 +105,8 @@ static double size_for(const Scheduler *s, Winograd *w, int64_t patches_across) 
     const double planes = (double)(products_along(w->y) * products_along(w->x));
     const double in = gathering(s, w->image, w->channels_last ? c->channel_axes : w->x->position);
     const double out = gathering(s, NULL, w->channels_last ? c->filter_axes : w->x->position);
-    const double pixels = planes / 16 * (PIXEL_CYCLES * fmax(1, in / 2) + 4 * load_cost(s, w->image));
+    const double pixels =
+        planes / 16 * (PIXEL_CYCLES * fmax(1, in / 2) + 4 * load_cost(s, w->image));
     const double transforms = channels * pixels + filters * OUTPUT_CYCLES * fmax(1, out / 2);
     /* A short product spends its time loading and storing the sums of earlier blocks. */
     const double products = planes * (channels + (w->blocks > 1 ? 4 : 0)) * filters / 2 / s->lanes;
@@ -160,9 +160,9 @@ static void emit_winograd(const Scheduler *s, const Winograd *w) {
     CONSTANTS(s, {"MR", w->tile.rows}, {"NR_VECTORS", w->tile.vectors}, {"MC", w->mc},
               {"PREFETCH_FILTERS", w->filter_bytes > s->target->l2_bytes / 2},
               {"LIGHT_HOOK", load_cost(s, w->image) <= UNROLLED_COST});
-    SIZES(s, {"IMAGES", w->c.images}, {"HEIGHT", w->y->positions}, {"WIDTH", w->x->positions},
-          {"PATCHES_ACROSS", w->patches_across}, {"TASK_PANELS", w->task_panels},
-          {"TASKS_PER_CLAIM", tasks_per_claim(s, w->tasks)}, {"PREFETCH", large});
+    ARGUMENTS(s, {"IMAGES", w->c.images}, {"HEIGHT", w->y->positions}, {"WIDTH", w->x->positions},
+              {"PATCHES_ACROSS", w->patches_across}, {"TASK_PANELS", w->task_panels},
+              {"TASKS_PER_CLAIM", tasks_per_claim(s, w->tasks)}, {"PREFETCH", large});
     add_scratch(s, w->scratch_bytes, s->threads);
     const int buffer = plan_add_buffer(s->emitter->schedule->plan, w->filter_bytes);
     if (w->frozen) {
@@ -186,8 +186,9 @@ bool cpu_schedule_winograd(Scheduler *s) {
         c->phases > 1 || !has_unit_steps(w.y) || !has_unit_steps(w.x) || w.x->taps < 3)
         return false;
     const Side *z = &c->side[SIDE_Z];
-    w.image = stencil_planes(s->graph, c, (int64_t[]){z->taps, 1, 1},
-                             (int64_t[]){0, round_up(w.y->taps, 3) - 1, round_up(w.x->taps, 3) - 1});
+    w.image =
+        stencil_planes(s->graph, c, (int64_t[]){z->taps, 1, 1},
+                       (int64_t[]){0, round_up(w.y->taps, 3) - 1, round_up(w.x->taps, 3) - 1});
     w.frozen = plan_is_frozen(s->emitter->schedule->plan, c->filter);
     w.channels_last = cost_along(s, &w, c->channel_axes, c->filter_axes) <
                       cost_along(s, &w, w.x->position, w.x->position);
@@ -200,8 +201,7 @@ bool cpu_schedule_winograd(Scheduler *s) {
     const int64_t across = ceil_div(w.x->positions, 2), whole = round_up(across, s->lanes);
     const bool rounds = !w.channels_last && size_for(s, &w, whole) < size_for(s, &w, across);
     const double cycles = size_for(s, &w, rounds ? whole : across);
-    if (!KNOB(K_w, cycles < direct_cycles(s, &w)) ||
-        w.filter_bytes > LARGEST_FILTER_BYTES)
+    if (cycles >= direct_cycles(s, &w) || w.filter_bytes > LARGEST_FILTER_BYTES)
         return false;
     emit_winograd(s, &w);
     return true;

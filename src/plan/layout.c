@@ -36,8 +36,9 @@ static Layer layer_of(const Node *node) {
     const int64_t groups = axes_extent(product.batch, &node->shape);
     const int64_t filters = axes_extent(channels, &node->shape) / groups;
     const bool depthwise = filters == 1 && node->args[CONTRACT_A]->shape.dim[node->shape.rank] == 1;
-    return (Layer){channels.count && filters, channels, node->shape.dim[sides.axis[sides.count - 1]],
-                   groups > 1 && filters < MANY_CHANNELS && !depthwise};
+    return (Layer){
+        channels.count && filters, channels, node->shape.dim[sides.axis[sides.count - 1]],
+        groups > 1 && filters < MANY_CHANNELS && !(depthwise && groups >= MANY_CHANNELS)};
 }
 
 /* Row-major, but for `channels`, which come last. */

@@ -518,7 +518,8 @@ Plan *plan_graph(Graph *graph, Judge judge) {
                        .seen_by = NEW_ARRAY(arena, int, count),
                        .last_reader = NEW_ARRAY(arena, int, graph->inputs.count)};
     planner.fusion = fuse_graph(graph, planner.live);
-    planner.layouts = choose_layouts(graph, planner.live, planner.fusion, count, judge.likes_channels_last);
+    planner.layouts =
+        choose_layouts(graph, planner.live, planner.fusion, count, judge.likes_channels_last);
 
     /* A kernel's own views and products of its operands must not turn out to be planned nodes,
      * which it would load from places that a later kernel fills. */

@@ -494,8 +494,8 @@ void check_convolutions(const Device *device) {
         {SHAPE(5, 32, 7, 7), SHAPE(20, 32, 3, 3), same},
         {SHAPE(1, 140, 14, 14), SHAPE(17, 140, 3, 3), same},
         {SHAPE(2, 16, 11, 23), SHAPE(16, 16, 3, 3), .non_finite = true},
-        {SHAPE(2, 18, 9, 12), SHAPE(35, 18, 3, 3), same, .channels_last = true},
-        {SHAPE(2, 16, 13, 12), SHAPE(33, 16, 3, 3), .channels_last = true, .non_finite = true},
+        {SHAPE(2, 30, 9, 12), SHAPE(45, 30, 3, 3), same, .channels_last = true},
+        {SHAPE(2, 32, 13, 12), SHAPE(47, 32, 3, 3), .channels_last = true, .non_finite = true},
         {SHAPE(2, 3, 21, 45), SHAPE(20, 3, 7, 7), {.stride = {2, 2}, .padding = {3, 3}}},
         {SHAPE(3, 5, 12, 19), SHAPE(14, 5, 3, 2), {.dilation = {2, 3}, .padding = {2, 0}}},
         {SHAPE(3, 33, 5, 7), SHAPE(70, 33, 1, 1), .with_mish = true},
@@ -503,8 +503,14 @@ void check_convolutions(const Device *device) {
         {SHAPE(2, 8, 6, 40), SHAPE(3, 8, 3, 3), same},
         {SHAPE(2, 12, 8, 9), SHAPE(30, 4, 3, 3), {.groups = 3}},
         {SHAPE(2, 5, 9, 35), SHAPE(5, 1, 3, 3), {.padding = {1, 1}, .groups = 5}},
-        {SHAPE(2, 40, 7, 9), SHAPE(40, 1, 3, 5), {.stride = {2, 1}, .padding = {1, 2}, .groups = 40}, .channels_last = true},
-        {SHAPE(1, 20, 9, 11), SHAPE(40, 20, 3, 3), {.stride = {2, 2}, .padding = {1, 1}}, .channels_last = true},
+        {SHAPE(2, 40, 7, 9),
+         SHAPE(40, 1, 3, 5),
+         {.stride = {2, 1}, .padding = {1, 2}, .groups = 40},
+         .channels_last = true},
+        {SHAPE(1, 20, 9, 11),
+         SHAPE(40, 20, 3, 3),
+         {.stride = {2, 2}, .padding = {1, 1}},
+         .channels_last = true},
     };
     for (int i = 0; i < COUNT_OF(cases); i++)
         check_convolution(device, i, cases[i]);

@@ -47,7 +47,9 @@ static void test_products(void) {
 
 static void test_convolutions(void) {
     check_convolutions(&cpu);
-    EXPECT_VARIANTS("contract, Winograd along rows", "contract, Winograd along channels", "contract, direct along rows", "contract, direct along channels", "contract, depthwise along channels");
+    EXPECT_VARIANTS("contract, Winograd along rows", "contract, Winograd along channels",
+                    "contract, direct along rows", "contract, direct along channels",
+                    "contract, depthwise along channels");
 }
 
 static void test_loops(void) {

@@ -81,6 +81,30 @@ static void test_temporaries_follow_the_image(void) {
     EXPECT(channel_stride_between(planar, channels_last, 1) == 49);
 }
 
+/* Whether every image between the layers of a planar input's network is channels-last. */
+static bool turns_channels_last(int64_t side, int64_t groups) {
+    Case *c = case_start("a network");
+    Node *x = random_input(c, F32, SHAPE(1, 3, side, side));
+    for (int i = 0; i < 4; i++) {
+        const WindowOptions options = {.groups = i == 2 ? groups : 1};
+        Node *weights = random_input(c, F32, SHAPE(32, x->shape.dim[1] / options.groups, 3, 3));
+        x = ir_unary(c->graph, OP_TANH, build_convolution(c->graph, x, weights, options));
+    }
+    add_output(c, x);
+    const Plan *plan = plan_graph(c->graph, cpu_backend(c->arena)->judge);
+    bool all = true;
+    for (int i = 0; i < 3; i++)
+        all &= plan->kernels.items[i]->stores.items[0].place.layout.step[1] == 1;
+    return all;
+}
+
+static void test_networks_of_small_images_turn_channels_last(void) {
+    EXPECT(turns_channels_last(14, 1));
+    EXPECT(turns_channels_last(14, 32));
+    EXPECT(!turns_channels_last(14, 8));
+    EXPECT(!turns_channels_last(100, 1));
+}
+
 /* As in a dense block: each step reads all that came before it, and adds a part. */
 static void check_growing_concat(bool nested) {
     enum { STEPS = 10 };
@@ -132,6 +156,7 @@ static void test_workspace_leaves_no_gap(void) {
 int main(int argc, char **argv) {
     return RUN_TESTS(
         argc, argv, TEST(test_declined_fusions_are_noted), TEST(test_temporaries_follow_the_image),
+        TEST(test_networks_of_small_images_turn_channels_last),
         TEST(test_cheap_functions_are_not_stored), TEST(test_concats_are_written_in_place),
         TEST(test_long_chains_of_reshapes), TEST(test_workspace_leaves_no_gap));
 }

@@ -56,9 +56,14 @@ static void add_cpu_work(Case *c) {
     add_output(c, build_linear(graph, x, strided_input(c, F32, x->shape, frozen), NULL));
     for (int axis = 0; axis < 2; axis++) {
         const Axes order = axis ? AXES(0, 2, 3, 1) : AXES(0, 1, 2, 3);
-        Node *y = build_convolution(graph, input_of(c, SHAPE(2, 32, 41, 41), order),
-                                    input_of(c, SHAPE(32, 32, 3, 3), order), (WindowOptions){0});
-        add_strided_output(c, y, permuted_layout(y->shape, order));
+        Layout filter = permuted_layout(SHAPE(32, 32, 3, 3), order);
+        filter.frozen = axis;
+        for (int stride = 1; stride <= 2; stride++) {
+            Node *y = build_convolution(graph, input_of(c, SHAPE(2, 32, 66, 66), order),
+                                        strided_input(c, F32, SHAPE(32, 32, 3, 3), filter),
+                                        (WindowOptions){{stride, stride}});
+            add_strided_output(c, y, permuted_layout(y->shape, order));
+        }
         Node *b = input_of(c, SHAPE(300, 300), AXES(axis, !axis));
         add_output(c, build_matmul(graph, input_of(c, SHAPE(3, 300), AXES(0, 1)), b, false));
         add_output(c, build_matmul(graph, x, b, false));

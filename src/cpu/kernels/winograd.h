@@ -1,5 +1,6 @@
 /* A convolution with stride 1 as Winograd's F(2x2, 3x3): 16 products for each 2x2 patch of the
- * output and 3x3 block of taps, in place of 36. Along one axis, four pixels d and three taps g give two outputs y:
+ * output and 3x3 block of taps, in place of 36. Along one axis, four pixels d and three taps g give
+ * two outputs y:
  *
  *     v = (d0 - d2, d1 + d2, d2 - d1, d1 - d3)
  *     u = (g0, (g0 + g1 + g2) / 2, (g0 - g1 + g2) / 2, g2)
@@ -62,7 +63,9 @@ INLINE void transform_back(vf y[4], const float *from, idx plane_stride) {
         vf m[4];
         UNROLL
         for (int row = 0; row < 4; row++)
-            m[row] = has_plane(block_at(0), 4 * row + column) ? v_load(from + (4 * row + column) * plane_stride) : v_splat(0);
+            m[row] = has_plane(block_at(0), 4 * row + column)
+                         ? v_load(from + (4 * row + column) * plane_stride)
+                         : v_splat(0);
         rows[0][column] = m[0] + m[1] + m[2];
         rows[1][column] = m[1] - m[2] - m[3];
     }
@@ -85,8 +88,8 @@ static __attribute__((noinline, cold)) vf convolve_directly(Args pointers, Outpu
     for (idx channel = 0; channel < CHANNELS && at.live; channel++) {
         for (int tap = 0; tap < TAPS_Y * TAPS_X; tap++) {
             vf weights, pixels;
-            load_filter(args, at.filter, channel, tap / TAPS_X, tap % TAPS_X, CHANNELS_LAST ? at.live : 1,
-                        (float *)&weights);
+            load_filter(args, at.filter, channel, tap / TAPS_X, tap % TAPS_X,
+                        CHANNELS_LAST ? at.live : 1, (float *)&weights);
             load_image(args, at.image, channel, at.y + tap / TAPS_X, at.x + tap % TAPS_X,
                        CHANNELS_LAST ? 1 : at.live, (float *)&pixels);
             sum = CHANNELS_LAST ? v_fma(weights, v_splat(pixels[0]), sum)

@@ -1,6 +1,6 @@
 /* Winograd's convolution for images that lie along their channels (NHWC), where lanes run too. The
- * team transforms the filters. Then a task transforms MC patches, and for each of its panels forms the
- * planes and transforms them back. */
+ * team transforms the filters. Then a task transforms MC patches, and for each of its panels forms
+ * the planes and transforms them back. */
 #include "cpu/kernels/winograd.h"
 
 /* One thread's. The slack keeps the planes out of each other's cache sets. */
@@ -18,15 +18,16 @@ INLINE Outputs corner_of(const Args *args, idx patch) {
 }
 
 /* Where a side is odd, its last patch has no fourth pixel, and no output that needs one. */
-INLINE void load_pixels(const Args *args, Block block, Outputs corner, idx channel, vf pixels[PLANES]) {
+INLINE void load_pixels(const Args *args, Block block, Outputs corner, idx channel,
+                        vf pixels[PLANES]) {
     UNROLL_IF_LIGHT
     for (int row = 0; row <= least(TAPS_Y, 3); row++) {
         const idx y = HEIGHT % 2 ? least(corner.y + row, HEIGHT + 1) : corner.y + row;
         UNROLL
         for (int column = 0; column < 4; column++) {
             const idx x = WIDTH % 2 ? least(corner.x + column, WIDTH + 1) : corner.x + column;
-            load_image(args, corner.image, channel, block.y + y, block.x + x, lanes_from(channel, CHANNELS),
-                       (float *)&pixels[4 * row + column]);
+            load_image(args, corner.image, channel, block.y + y, block.x + x,
+                       lanes_from(channel, CHANNELS), (float *)&pixels[4 * row + column]);
         }
     }
 }
@@ -54,7 +55,8 @@ INLINE void prefetch_pixels(const Args *args, Range patches) {
         const Outputs corner = corner_of(args, patch);
         for (int i = 0; i < 4; i++)
             for (idx channel = 0; channel < CHANNELS; channel += LINE_FLOATS)
-                load_image(PREFETCHING(args), corner.image, channel, corner.y + TAPS_Y - 1 + i / 2, corner.x + TAPS_X - 1 + i % 2, ALL_LANES, unused);
+                load_image(PREFETCHING(args), corner.image, channel, corner.y + TAPS_Y - 1 + i / 2,
+                           corner.x + TAPS_X - 1 + i % 2, ALL_LANES, unused);
     }
 }
 

@@ -45,20 +45,23 @@ INLINE void load_pixels(const Args *args, idx image, idx channel, idx y, idx x, 
     even_and_odd[1] = v_unzip(low, high, 1);
 }
 
-INLINE void transform_span(const Args *args, Scratch *scratch, Block block, Span span, idx channel) {
+INLINE void transform_span(const Args *args, Scratch *scratch, Block block, Span span,
+                           idx channel) {
     vf pixels[PLANES] = {0};
     UNROLL_IF_LIGHT
     for (idx row = 0; row < 4; row++) {
         if (row > block.height)
- break;
+            break;
         /* An odd height's last patch has no fourth row, and no output that needs one. */
         const idx y = block.y + (HEIGHT % 2 ? least(span.y + row, HEIGHT + 1) : span.y + row);
         load_pixels(args, span.image, channel, y, block.x + span.x, span.width + span.width % 2,
                     &pixels[4 * row]);
         if (block.width > 1)
-load_pixels(args, span.image, channel, y, block.x + span.x + 2, span.width, &pixels[4 * row + 2]);
+            load_pixels(args, span.image, channel, y, block.x + span.x + 2, span.width,
+                        &pixels[4 * row + 2]);
     }
-    transform_pixels(block, pixels, &scratch->v[0][channel * NR + span.offset], CHANNELS * NR + LANES);
+    transform_pixels(block, pixels, &scratch->v[0][channel * NR + span.offset],
+                     CHANNELS * NR + LANES);
 }
 
 INLINE void finish_span(const Args *args, const Scratch *scratch, Span span, idx filter, idx row) {
@@ -95,8 +98,8 @@ INLINE void prefetch_pixels(const Args *args, const Spans *spans, Range rows) {
     for (idx row = rows.first; row < rows.end; row++)
         for (const Span *span = spans->at; span < spans->at + spans->count; span++)
             for (idx x = span->x; x < span->x + span->width + TAPS_X - 1; x += LINE_FLOATS)
-                load_image(PREFETCHING(args), span->image, row / NEW_ROWS, span->y + TAPS_Y - row % NEW_ROWS, x, ALL_LANES,
-                           unused);
+                load_image(PREFETCHING(args), span->image, row / NEW_ROWS,
+                           span->y + TAPS_Y - row % NEW_ROWS, x, ALL_LANES, unused);
 }
 
 INLINE void run_task(const Args *args, Scratch *scratch, idx task) {
@@ -115,9 +118,9 @@ INLINE void run_task(const Args *args, Scratch *scratch, idx task) {
             for (int plane = 0; plane < PLANES; plane++, step++) {
                 if (PREFETCH) {
                     prefetch_pixels(args, &coming, part_of(step, steps, NEW_ROWS * CHANNELS));
-                    prefetch_outputs(args, &spans, filters.first,
-                                     part_of(block * PLANES + plane, BLOCKS * PLANES,
-                                             2 * range_size(filters)));
+                    prefetch_outputs(
+                        args, &spans, filters.first,
+                        part_of(block * PLANES + plane, BLOCKS * PLANES, 2 * range_size(filters)));
                 }
                 if (!has_plane(block_at(block), plane))
                     continue;
