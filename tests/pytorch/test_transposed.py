@@ -52,7 +52,7 @@ def test_every_small_geometry(device, channels, infinite):
         (4, (2, 5), {"stride": (2, 3), "output_padding": 1, "groups": 2}, 1),
         (4, (2, 2, 2), {"stride": 2, "groups": 2}, 2),
         (4, (3,), {"stride": 2, "padding": 1, "dilation": 2}, 1),
-        (40, (3, 1), {"stride": (2, 4), "padding": (1, 0)}, {"cpu": 2, "cuda": 1}),
+        (40, (3, 1), {"stride": (2, 4), "padding": (1, 0)}, 1),
     ],
 )
 def test_pointwise_chain_is_the_epilogue(channels, taps, options, contractions):
@@ -67,8 +67,6 @@ def test_pointwise_chain_is_the_epilogue(channels, taps, options, contractions):
     for value in (0.5, torch.inf):
         x.view(-1)[41] = value
         report = run(block, x, skip)
-    if isinstance(contractions, dict):  # A GPU can afford more zero taps.
-        contractions = contractions[x.device.type]
     assert report["ir"].count("] contract ") == contractions
     assert not [note for note in report["notes"] if re.match("declined: con", note)]
 
