@@ -32,8 +32,9 @@ static Case *lowered(Form form) {
                   &(balun_options){BALUN_CPU, .sizes_vary = form.sizes_vary,
                                    .frozen = form.frozen ? frozen : NULL},
                   graph);
-    Node *image = random_input(c, F32, graph->inputs.items[0].node->shape);
-    random_input(c, F32, graph->inputs.items[1].node->shape);
+    const Input *inputs = graph->inputs.items;
+    Node *image = strided_input(c, F32, inputs[0].node->shape, inputs[0].layout);
+    strided_input(c, F32, inputs[1].node->shape, inputs[1].layout);
     if (form.pixel != 0)
         set_element(c, image, node_elements(image) * 3 / 7, form.pixel);
     c->graph = graph;
@@ -47,8 +48,9 @@ static int check_form(Form form, Session *session) {
     for (const Shared *routine = session->routines; routine; routine = routine->next)
         binaries--;
     const void *frozen[] = {NULL, form.frozen ? c->inputs.items[1].data : NULL};
+    Backend *backend = cpu_backend(c->arena);
     const Executable *executable =
-        executable_create(c->arena, c->graph, cpu_backend(c->arena), session, frozen);
+        executable_create(c->arena, schedule_graph(c->graph, backend), backend, session, frozen);
     EXPECT(uses_variant(executable, form.variant));
     EXPECT(!form.frozen || executable->step_count == 1);
     const Outcome actual = outcome_on_device(c, &cpu, executable);
@@ -93,14 +95,18 @@ static void test_winograd(void) {
     CHECK_FORMS(
         {"1, 12, 3, 6, 64", "40, 12, 3, 3, 3", "padding=[1, 0, 1]", "Winograd along rows",
          .frozen = true},
-        {"1, 32, 9, 66", "48, 32, 5, 4", "padding=[1]", "Winograd along rows", .pixel = INFINITY},
+        {"1, 24, 8, 65", "48, 24, 5, 4", "padding=[1]", "Winograd along rows", .frozen = true,
+         .pixel = INFINITY},
         {"1, 9, 12, 32", "64, 32, 4, 5", "padding=[2]", "Winograd along channels", true, true});
 }
 
 /* An outlier must not leak through a short block of taps into outputs whose windows miss it. */
 static void test_winograd_confines_an_outlier(void) {
-    Case *c = lowered((Form){"1, 32, 9, 66", "48, 32, 5, 4", "padding=[1]", .pixel = 1e30});
-    const Outcome actual = outcome_on_device(c, &cpu, compile_for_device(c, &cpu));
+    Case *c = lowered(
+        (Form){"1, 24, 8, 65", "48, 24, 5, 4", "padding=[1]", .frozen = true, .pixel = 1e30});
+    const Executable *executable = compile_for_device(c, &cpu);
+    EXPECT(uses_variant(executable, "Winograd"));
+    const Outcome actual = outcome_on_device(c, &cpu, executable);
     const Outcome expected = outcome_of_interpreter(c);
     for (int64_t i = 0; i < node_elements(c->graph->outputs.items[0].node); i++) {
         const double right = tensor_element(expected.tensors, i);

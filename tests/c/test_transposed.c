@@ -32,7 +32,7 @@ static Case *lowered(const Transposed *t, const char *rest, balun_device device)
     graph->arena = c->arena;
     lower_program(&program, &(balun_options){device}, graph);
     for (int i = 0; i < graph->inputs.count; i++)
-        random_input(c, F32, graph->inputs.items[i].node->shape);
+        strided_input(c, F32, graph->inputs.items[i].node->shape, graph->inputs.items[i].layout);
     c->graph = graph;
     return c;
 }
