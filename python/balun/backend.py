@@ -9,6 +9,7 @@ import torch
 from torch import fx
 from torch._decomp import get_decompositions
 from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import TracingContext
 from torch._prims_common import suggest_memory_format
 from torch.utils._pytree import tree_flatten, tree_unflatten
@@ -71,9 +72,13 @@ def backend(
     options: dict[str, Any] | None = None,
 ) -> Callable[..., Any]:
     chosen = Options.parse(mode, options or {})
+    training = replace(chosen, freeze=False)
     compiled: Callable[..., Any] = aot_autograd(
         inference_compiler=partial(compile_graph, chosen),
-        fw_compiler=partial(compile_graph, replace(chosen, freeze=False)),
+        fw_compiler=partial(compile_graph, training),
+        bw_compiler=partial(compile_graph, training, backward=True),
+        # Pointwise work is free in a prologue, so the backward graph repeats it and less is saved.
+        partition_fn=min_cut_rematerialization_partition,
         decompositions=DECOMPOSITIONS,
         keep_inference_input_mutations=True,
     )(module, examples)

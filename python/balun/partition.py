@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch._functorch.partitioners import _size_of
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 
@@ -21,6 +22,11 @@ from balun.recording import Fallback, active, compiling, note_fallbacks
 from balun.segment import Segment, dense_strides
 from balun.sessions import mark_frozen
 from balun.translate import UPDATE, Prober, traced_size
+
+
+# A segment allocates all its results first and frees its inputs last. So a backward graph with many
+# gradients runs in a few parts, and the later ones reuse the memory of what was saved.
+MOST_PARTS, LEAST_PART_BYTES = 8, 16 << 20
 
 
 def is_view(node: fx.Node) -> bool:
@@ -62,8 +68,25 @@ def replaces_its_base(view: fx.Node) -> bool:
     return whole and dense_strides(shape, value) == tuple(map(traced_size, value.stride()))
 
 
+def ends_of_parts(graph: fx.Graph) -> set[fx.Node]:
+    """The gradients after which a backward graph starts another segment."""
+    results = {base_of(node) for node in graph.output_node().all_input_nodes}
+    sizes = {
+        node: _size_of(node)
+        for node in graph.nodes
+        if node in results and isinstance(node.meta.get("val"), torch.Tensor)
+    }
+    limit, ends, pending = max(LEAST_PART_BYTES, sum(sizes.values()) / MOST_PARTS), set(), 0
+    for node, size in sizes.items():
+        pending += size
+        if pending >= limit:
+            ends.add(node)
+            pending = 0
+    return ends
+
+
 class Partition:
-    def __init__(self, options: Options, graph: fx.Graph) -> None:
+    def __init__(self, options: Options, graph: fx.Graph, backward: bool) -> None:
         self.options = options
         self.steps: list[Segment | fx.Node] = []
         self.owner: dict[fx.Node, Segment] = {}
@@ -72,6 +95,8 @@ class Partition:
         self.outer = fx.Graph()
         self.placed: dict[fx.Node | Segment, fx.Node] = {}
         self.prober = Prober()
+        self.ends = ends_of_parts(graph) if backward else set()
+        self.ended: set[Segment] = set()
         for node in graph.nodes:
             self.assign(node)
         # Emptying the list of arguments lets a backward graph free each saved tensor after use.
@@ -112,7 +137,7 @@ class Partition:
         if is_number:
             self.floating.add(node)
         elif not is_view(node):
-            if running is None:
+            if running is None or running in self.ended:
                 self.steps.append(running := Segment(self.options, device))
             self.join(node, running)
         elif (
@@ -127,6 +152,8 @@ class Partition:
     def join(self, node: fx.Node, segment: Segment) -> None:
         self.owner[node] = segment
         segment.nodes.append(node)
+        if node in self.ends:
+            self.ended.add(segment)
 
     def place(self, step: Segment | fx.Node) -> fx.Node:
         """The node of the outer graph that stands for a segment or a node, added on first use."""
@@ -171,12 +198,12 @@ def move_literals(module: fx.GraphModule) -> None:
         node.meta["val"] = traced.new_empty((), **node.kwargs)
 
 
-def compile_graph(options: Options, module: fx.GraphModule, _: Any) -> Callable[[list[Any]], Any]:
+def compile_graph(options: Options, module: fx.GraphModule, _: Any, backward: bool = False) -> Callable[[list[Any]], Any]:
     with compiling():
         move_literals(module)
         if options.freeze:
             mark_frozen(module.graph)
-        partition = Partition(options, module.graph)
+        partition = Partition(options, module.graph, backward)
         forward = fx.GraphModule(module, partition.outer).forward
     fallbacks = partition.fallbacks
 

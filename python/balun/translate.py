@@ -34,6 +34,9 @@ FORMS: dict[Any, str] = {
     operator.floordiv: "{} / {}",
     operator.mod: "{} % {}",
     operator.neg: "0 - {}",
+    operator.truediv: "sym_truediv({}, {})",
+    torch.sym_float: "{} * 1.0",
+    torch._sym_sqrt: "sym_sqrt({})",  # type: ignore[attr-defined]
     torch.sym_max: "sym_max({}, {})",
     torch.sym_min: "sym_min({}, {})",
     torch.ops.prims.convert_element_type.default: "convert_element_type({}, {})",
@@ -143,6 +146,7 @@ class Prober:
 
     def __init__(self) -> None:
         self.types: dict[fx.Node, TensorType | int] = {}
+        self.reals: dict[fx.Node, float] = {}  # Those that a program can work out from its sizes.
 
     def type_of(self, node: fx.Node) -> TensorType | int:
         if node not in self.types:
@@ -155,6 +159,8 @@ class Prober:
         names: dict[fx.Node, str] = {}
 
         def refer(operand: fx.Node) -> str:
+            if operand in self.reals:
+                return str(self.reals[operand])
             traced = self.type_of(operand)
             if isinstance(traced, int):
                 return str(traced)
@@ -164,7 +170,8 @@ class Prober:
             return names[operand]
 
         lines.append(statement(node, "y", refer))
-        results = {"y": node}
+        is_real = node.target in FORMS and isinstance(node.meta.get("val"), torch.SymFloat)
+        results = {} if is_real else {"y": node}
         if node.target is UPDATE:
             results = {}
             read_later = any(user.op != "output" for user in node.users)
@@ -189,4 +196,6 @@ class Prober:
         expected = [t[:2] for t in tensors.values()]
         if found != expected:
             raise _core.Unsupported(f"Balun would give {found} where PyTorch gives {expected}")
+        if is_real:
+            self.reals[node] = float(node.meta["val"].node.hint)
         return device

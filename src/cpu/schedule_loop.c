@@ -3,7 +3,30 @@
 enum {
     CELL_COST = 40,
     BARRIER_OPERATIONS = 4096, /* A thread's share of a stage must be worth waiting for the rest. */
+    FEW_ROWS = 4,
 };
+
+/* How the weights are packed, and where: see kernels/loop_weights.h. */
+typedef struct Packing {
+    Tile tile;
+    bool along_k;
+    int buffer;
+} Packing;
+
+static void emit_packing(const Scheduler *s, const Packing *packing, bool packs) {
+    const Node *loop = s->kernel->work;
+    CONSTANTS(s, {"WIDTH", loop->shape.dim[2]}, {"GATES", loop->cell->gates},
+              {"MR", packing->tile.rows}, {"NR_VECTORS", packing->tile.vectors},
+              {"PACKS_WEIGHTS", packs}, {"WEIGHTS_ALONG_K", packing->along_k});
+    emit_scratch(s->emitter, "WEIGHTS", packing->buffer);
+    if (packs)
+        emit_loop_weight_hook(s->emitter, s->lanes, packing->along_k);
+}
+
+/* The rows that a tile is chosen for. Where the batch varies, there are just two choices. */
+static int64_t tile_rows(const Scheduler *s, int64_t rows) {
+    return !s->graph->sizes_vary ? rows : rows == 1 ? 1 : FEW_ROWS;
+}
 
 void cpu_schedule_loop(Scheduler *s) {
     const Node *loop = s->kernel->work;
@@ -18,19 +41,34 @@ void cpu_schedule_loop(Scheduler *s) {
     const bool weights_fit = 4 * width * width * cell->gates <= s->target->l2_bytes * 3 / 4;
     const bool by_columns = column_threads > 1 && (!weights_fit || batch < 2 * column_threads);
     s->threads = (int)(by_columns ? column_threads : min_of(s->threads, batch));
-    const Tile tile = by_columns ? best_tile(s, batch, ceil_div(width, s->threads), false)
-                                 : best_tile(s, ceil_div(batch, s->threads), width, false);
-
-    Node *weight = cell->gates ? loop->args[cell->states + cell->feeds] : NULL;
-    const bool along_k = weight && lane_fit(s->emitter, weight, AXES(0)).cost <
-                                       lane_fit(s->emitter, weight, AXES(1)).cost;
-    CONSTANTS(s, {"STEPS", steps}, {"BATCH", batch}, {"WIDTH", width}, {"MR", tile.rows},
-              {"NR_VECTORS", tile.vectors}, {"BY_COLUMNS", by_columns},
-              {"WEIGHTS_ALONG_K", along_k});
+    Tile tile =
+        by_columns ? best_tile(s, tile_rows(s, batch), ceil_div(width, s->threads), false)
+                   : best_tile(s, tile_rows(s, ceil_div(batch, s->threads)), width, false);
     const int64_t columns = round_up(vectors, tile.vectors) * s->lanes;
-    const int64_t plane = round_up(batch, tile.rows) * (columns + s->lanes);
-    add_scratch(
-        s, 4 * ((2 + cell->states + cell->gates) * plane + cell->gates * (width + 1) * columns), 1);
-    emit_loop_hooks(s->emitter, s->lanes, s->lanes, along_k);
+
+    Schedule *schedule = s->emitter->schedule;
+    Node *const *weights = loop->args + cell->states + cell->feeds;
+    const Packing packing = {
+        tile,
+        cell->gates && lane_fit(s->emitter, *weights, AXES(0)).cost <
+                           lane_fit(s->emitter, *weights, AXES(1)).cost,
+        plan_add_buffer(schedule->plan, 4 * (cell->gates * (width + 1) * columns + s->lanes))};
+    bool frozen = cell->gates > 0;
+    for (int gate = 0; gate < cell->gates; gate++)
+        frozen &= plan_is_frozen(schedule->plan, weights[gate]);
+    if (frozen) {
+        const Scheduler packer = scheduler_start(s->target, schedule, s->kernel);
+        emit_packing(&packer, &packing, true);
+        add_launch(&packer, "loop, packing weights", "loop_packing.c", 0);
+    }
+
+    SIZES(s, {"STEPS", steps}, {"BATCH", batch});
+    const bool outgrows_cache = 4 * node_elements(loop) * (cell->feeds + 1) > s->target->l2_bytes;
+    CONSTANTS(s, {"BY_COLUMNS", by_columns}, {"PREFETCH", outgrows_cache || s->graph->sizes_vary});
+    const int64_t row_floats = (2 + cell->states + cell->gates) * columns + LINE_FLOATS;
+    emit_scratch(s->emitter, "SCRATCH",
+                 plan_add_buffer(schedule->plan, 4 * round_up(batch, tile.rows) * row_floats));
+    emit_packing(s, &packing, !frozen);
+    emit_loop_hooks(s->emitter, s->lanes);
     add_launch(s, by_columns ? "loop, by columns" : "loop, by rows", "loop.c", 0);
 }

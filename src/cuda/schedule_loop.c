@@ -78,7 +78,9 @@ void schedule_loop(const Gpu *gpu, Schedule *schedule, const Kernel *kernel) {
     emit_constant(emitter, "OWNED", spread.owned);
     emit_constant(emitter, "REGISTER_QUADS", in_registers);
     emit_constant(emitter, "SHARED_QUADS", in_shared);
-    emit_loop_hooks(emitter, 1, 4, true);
+    emit_constant(emitter, "GATES", cell->gates);
+    emit_loop_weight_hook(emitter, 4, true);
+    emit_loop_hooks(emitter, 1);
     const int cluster = cell->gates ? spread.slices : 1;
     const int64_t rows_at_once =
         cell->gates ? min_of(rows, max_of(1, 4 * gpu->multiprocessors / cluster)) : rows;

@@ -65,22 +65,25 @@ static void emit_next(Emitter *emitter, const Cell *cell, int lanes) {
     text_add(text, "}\n\n");
 }
 
-void emit_loop_hooks(Emitter *emitter, int lanes, int weight_lanes, bool weights_along_k) {
+void emit_loop_weight_hook(Emitter *emitter, int lanes, bool along_k) {
+    const Node *loop = emitter->kernel->root;
+    const Cell *cell = loop->cell;
+    const Frame frame = {{{"k", AXES(0)}, {"column", AXES(1)}}, .along = !along_k, .lanes = lanes};
+    emit_numbered_hooks(emitter, "load_weight", loop->args + cell->states + cell->feeds, cell->gates, &frame);
+}
+
+void emit_loop_hooks(Emitter *emitter, int lanes) {
     const Node *loop = emitter->kernel->root;
     const Cell *cell = loop->cell;
     emit_constant(emitter, "STATES", cell->states);
     emit_constant(emitter, "FEEDS", cell->feeds);
-    emit_constant(emitter, "GATES", cell->gates);
 
     const Frame initial = {{{"row", AXES(0)}, {"column", AXES(1)}}, .along = 1, .lanes = lanes};
     const Frame stepped = {
         {{"step", AXES(0)}, {"row", AXES(1)}, {"column", AXES(2)}}, .along = 2, .lanes = lanes};
-    const Frame weight = {
-        {{"k", AXES(0)}, {"column", AXES(1)}}, .along = !weights_along_k, .lanes = weight_lanes};
     Node *const *feeds = loop->args + cell->states;
     emit_numbered_hooks(emitter, "load_initial", loop->args, cell->states, &initial);
     emit_numbered_hooks(emitter, "load_feed", feeds, cell->feeds, &stepped);
-    emit_numbered_hooks(emitter, "load_weight", feeds + cell->feeds, cell->gates, &weight);
 
     emit_store_hook(emitter, "store_states", &stepped);
     text_add(&emitter->hooks,

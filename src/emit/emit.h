@@ -117,18 +117,20 @@ void emit_reducer(Emitter *emitter, const Node *reduce_or_scan);
 /* HOOK bool enabled(const Args *args): the kernel's condition, or true. */
 void emit_condition_hook(Emitter *emitter, int lanes);
 
-/* A loop's constants STATES, FEEDS, GATES, STAGES (runs of gates with one operand) and
- * STAGE_START(stage), the first gate of a stage or GATES after the last, and its hooks:
+/* A loop's constants STATES, FEEDS, STAGES (runs of gates with one operand) and
+ * STAGE_START(stage), the first gate of a stage or their number after the last, and its hooks:
  *
  *     load_initial(args, state, row, column, live, result)
  *     load_feed   (args, feed, step, row, column, live, result)
- *     load_weight (args, gate, k, column, live, result)
  *     store       (args, step, row, column, live, states)      float states[STATES][lanes]
  *     vf   cell_operand(int stage, const vf *params)
  *     void cell_next(const vf *params, vf *next)
  *
- * Lanes run along `column`, but along `k` in load_weight if `weights_along_k`. */
-void emit_loop_hooks(Emitter *emitter, int lanes, int weight_lanes, bool weights_along_k);
+ * Lanes run along `column`. */
+void emit_loop_hooks(Emitter *emitter, int lanes);
+
+/* load_weight(args, gate, k, column, live, result), with lanes along `k` or else `column`. */
+void emit_loop_weight_hook(Emitter *emitter, int lanes, bool along_k);
 
 /* An attention's constant SOFTMAX and two of its hooks, whose lanes run along `key` and `feature`:
  *

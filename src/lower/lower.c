@@ -67,6 +67,19 @@ static int64_t calculate(const Value *left, char sign, const Value *right) {
     return result;
 }
 
+static bool is_number(const Value *value) {
+    return value->kind == VALUE_INTEGER || value->kind == VALUE_REAL;
+}
+
+/* Reals add, subtract and multiply, for factors such as 1 / (n - 1). */
+static Value arithmetic(const Value *left, char sign, const Value *right) {
+    const bool any_real = left->kind == VALUE_REAL || right->kind == VALUE_REAL;
+    if (!any_real || !is_number(left) || !is_number(right) || !strchr("+-*", sign))
+        return integer_value(calculate(left, sign, right));
+    const double a = left->real, b = right->real;
+    return real_value(sign == '+' ? a + b : sign == '-' ? a - b : a * b);
+}
+
 /* A sufficient test: no two axes interleave. */
 static bool elements_are_distinct(const Shape *shape, const Affine *strides) {
     for (int axis = 0; axis < shape->rank; axis++) {
@@ -121,14 +134,13 @@ static Value evaluate(const Lowering *lowering, const Term *term) {
     case TERM_BOOLEAN:
         return (Value){VALUE_BOOLEAN, .integer = term->integer, .real = (double)term->integer};
     case TERM_INTEGER: return integer_value(term->integer);
-    case TERM_REAL: return (Value){VALUE_REAL, .real = term->real};
+    case TERM_REAL: return real_value(term->real);
     case TERM_STRING: return (Value){VALUE_STRING, .string = term->word};
     case TERM_LIST:
         return (Value){VALUE_LIST, .count = term->count, .items = part_values(lowering, term)};
     case TERM_KEYWORD: first.keyword = term->word; return first;
     case TERM_ARITHMETIC:
-        return integer_value(
-            calculate(&first, (char)term->integer, &lowering->values[term->parts[1]]));
+        return arithmetic(&first, (char)term->integer, &lowering->values[term->parts[1]]);
     case TERM_ITEM:
         DEMAND(first.items && term->integer < first.count, "there is no item %lld among %d results",
                (long long)term->integer, first.count);

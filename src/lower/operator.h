@@ -100,6 +100,10 @@ static inline Value integer_value(int64_t integer) {
     return (Value){VALUE_INTEGER, .integer = integer, .real = (double)integer};
 }
 
+static inline Value real_value(double real) {
+    return (Value){VALUE_REAL, .real = real};
+}
+
 Value tensors_value(Graph *graph, Node *const *nodes, int count);
 
 /* "f32[2, 3]", "1.5", "[1, 2]" */

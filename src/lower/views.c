@@ -1,6 +1,8 @@
 /* Operators that select and rearrange one tensor's elements, copy it, or ask for its size. */
 #include "lower/slicing.h"
 
+#include <math.h>
+
 static Value lower_identity(const Call *call) {
     return tensor_value(call->arg[0].tensor);
 }
@@ -28,6 +30,15 @@ static Value lower_numel(const Call *call) {
 static Value lower_extreme_size(const Call *call) {
     const int64_t a = call->arg[0].integer, b = call->arg[1].integer;
     return integer_value(call->row->variant == OP_MAX ? max_of(a, b) : min_of(a, b));
+}
+
+static Value lower_quotient(const Call *call) {
+    DEMAND(call->arg[1].real != 0, "the divisor cannot be 0");
+    return real_value(call->arg[0].real / call->arg[1].real);
+}
+
+static Value lower_root(const Call *call) {
+    return real_value(sqrt(call->arg[0].real));
 }
 
 static Value lower_reshape(const Call *call) {
@@ -290,6 +301,8 @@ const Operator view_operators[] = {
     {"sym_size", "Tensor self, int dim", lower_size},
     {"sym_numel", "Tensor self", lower_numel},
     {"sym_max", "int a, int b", lower_extreme_size, OP_MAX},
+    {"sym_truediv", "Number a, Number b", lower_quotient},
+    {"sym_sqrt", "Number a", lower_root},
     {"sym_min", "int a, int b", lower_extreme_size, OP_MIN},
     {0},
 };

@@ -78,6 +78,9 @@ static void add_cpu_work(Case *c) {
                          0));
     }
     add_output(c, ir_scatter(graph, REDUCE_SUM, x, random_input(c, I64, x->shape), 1, 40));
+    const Cell product = {.states = 1, .gates = 1, {ir_param(graph, 0)}, {ir_param(graph, 1)}};
+    Node *state_and_weight[] = {x, strided_input(c, F32, x->shape, frozen)};
+    add_output(c, ir_result(graph, ir_loop(graph, SHAPE(4, 300, 300), &product, state_and_weight), 0));
     add_output(c, ir_result(graph, build_loop(c, CELL_LSTM, SHAPE(4, 3, 40), false), 0));
 }
 

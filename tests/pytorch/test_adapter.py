@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch._dynamo.exc import BackendCompilerFailed
+from torch._inductor import list_mode_options
 from torch.testing import assert_close
 
 import balun
@@ -111,7 +112,7 @@ def test_unknown_choices_are_refused(keywords, message):
         torch.compile(torch.sin, backend="balun", **keywords)(torch.ones(2))
 
 
-@pytest.mark.parametrize("mode", ["reduce-overhead", "max-autotune"])
+@pytest.mark.parametrize("mode", list_mode_options())
 def test_inductors_modes_are_accepted(mode):
     x = torch.randn(9)
     assert_close(torch.compile(lambda x: x + 1, backend="balun", mode=mode)(x), x + 1)

@@ -69,6 +69,16 @@ def test_kernels(name, device):
         assert_right(layers, compiled(layers, strict=True), x)
 
 
+def test_frozen_weights_and_changing_sizes():
+    layers = nn.GRU(INPUTS, WIDTH)
+    function = compiled(layers, strict=True, freeze=True)
+    with torch.no_grad(), balun.record() as recording:
+        for steps, batch in (4, 2), (9, 3), (6, 7):
+            assert_right(layers, function, torch.randn(steps, batch, INPUTS))
+    kernels = recording.segments[-1].report["kernels"]
+    assert "loop, packing weights" in [x["variant"] for k in kernels for x in k["launches"]]
+
+
 def test_gradient_kernels():
     layers = nn.LSTM(INPUTS, WIDTH)
     x = torch.randn(STEPS, BATCH, INPUTS)

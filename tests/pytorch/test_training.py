@@ -11,6 +11,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import balun
 
@@ -161,6 +162,36 @@ def test_a_network_trains_through_kernels():
             loss(network, x, y).backward()
             optimiser.step()
     torch.testing.assert_close(model.state_dict(), twin.state_dict(), rtol=1e-4, atol=1e-5)
+
+
+def test_large_gradients_are_made_in_parts(monkeypatch):
+    monkeypatch.setattr("balun.partition.LEAST_PART_BYTES", 256)
+    model, x, y = small_network(), torch.randn(4, 3, 12, 12), torch.randint(5, (4,))
+    parameters, loss = list(model.parameters()), compiled(loss_of)(model, x, y)
+    with balun.record() as recording:
+        got = torch.autograd.grad(loss, parameters)
+    assert len(recording.segments) > 1
+    torch.testing.assert_close(got, torch.autograd.grad(loss_of(model, x, y), parameters))
+
+
+def test_checkpointed_layers_are_computed_again():
+    def layers(x, w):
+        return (x @ w).tanh() @ w
+
+    forms = [partial(checkpoint, layers, use_reentrant=False)]
+    assert_same_gradients(forms, torch.randn(3, 6), torch.randn(6, 6))
+
+
+def test_gradients_at_changing_sizes():
+    model = small_network()
+    fast = torch.compile(loss_of, backend="balun", options={"strict": True, "reference": True})
+    for batch in 3, 4, 5:
+        x, y = torch.randn(batch, 3, 12, 12), torch.randint(5, (batch,))
+        got, want = (
+            torch.autograd.grad(loss(model, x, y), list(model.parameters()))
+            for loss in (fast, loss_of)
+        )
+        torch.testing.assert_close(got, want)
 
 
 def test_gradients_under_autocast():

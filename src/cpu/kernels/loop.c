@@ -4,55 +4,19 @@
  * thread takes some rows through every step alone. When rows are too few or the weights too large
  * for one core's cache (BY_COLUMNS), each takes some columns instead, and all meet once in every
  * stage. */
-#include "cpu/kernels/microkernel.h"
-#include "cpu/kernels/pack.h"
+#include "cpu/kernels/loop_weights.h"
 
-#define PANELS ((WIDTH + NR - 1) / NR)
-#define TILES ((BATCH + MR - 1) / MR)
-#define STRIDE (PANELS * NR + LANES)
-#define PANEL_FLOATS (WIDTH * NR + LANES)
 #define PARAMS (STATES + FEEDS + GATES)
 
-typedef float Plane[TILES * MR][STRIDE];
+/* There are two operands, so that a fast thread cannot overwrite one that is still being read. */
+typedef struct Row {
+    float operand[2][PANELS * NR], states_then_gates[STATES + GATES][PANELS * NR];
+    float skew[LINE_FLOATS]; /* Keeps the rows of a tile in different sets of the cache. */
+} Row;
 
-/* The operand has two planes, so that a fast thread cannot overwrite one still being read. */
-typedef struct Scratch {
-    Plane operand[2], states_then_gates[STATES + GATES];
-    float weights[GATES][PANELS][PANEL_FLOATS];
-} Scratch;
+#define ROW_STRIDE ((idx)(sizeof(Row) / sizeof(float)))
 
-_Static_assert(sizeof(Scratch) <= SCRATCH_BYTES, "the schedule has reserved too little");
-
-INLINE void load_weight_line(const Args *args, idx gate, idx line, idx tap, idx run, idx at,
-                             lanes_t live, float *result) {
-    load_weight(args, (int)gate, WEIGHTS_ALONG_K ? at : line, WEIGHTS_ALONG_K ? line : at, live,
-                result);
-}
-
-INLINE void pack_weights(const Args *args, Scratch *scratch, int gate, idx panel) {
-    const Range depths = {0, WIDTH}, columns = block_of(panel, NR, WIDTH);
-    const Panels to = {scratch->weights[gate][panel], NR, ONE_PANEL, 0};
-    if (range_size(columns) < NR)
-        clear(to.start, sizeof scratch->weights[0][0]);
-    if (WEIGHTS_ALONG_K)
-        pack_transposed(args, (Source){load_weight_line, 1, WIDTH, gate, columns, depths}, to);
-    else
-        pack_lines(args, (Source){load_weight_line, 1, WIDTH, gate, depths, columns}, to);
-}
-
-/* The compiler drops the loads of those that the cell does not use. */
-INLINE void load_params(const Args *args, const Scratch *scratch, idx step, idx row, idx column,
-                        vf *params) {
-    UNROLL
-    for (int i = 0; i < STATES + GATES; i++)
-        params[i < STATES ? i : i + FEEDS] = v_load(&scratch->states_then_gates[i][row][column]);
-    UNROLL
-    for (int feed = 0; feed < FEEDS; feed++)
-        load_feed(args, feed, step, row, column, lanes_from(column, WIDTH),
-                  (float *)&params[STATES + feed]);
-}
-
-/* One thread's rows and columns. */
+/* Some rows and columns. */
 typedef struct Part {
     Range rows, columns;
 } Part;
@@ -61,44 +25,79 @@ typedef struct Part {
     for (idx row = (part).rows.first; row < (part).rows.end; row++)                                \
         for (idx column = (part).columns.first; column < (part).columns.end; column += LANES)
 
-INLINE void run_stage(const Args *args, const Team *team, Scratch *scratch, Part part, idx step,
+INLINE lanes_t live_from(idx column) {
+    return WIDTH % LANES ? lanes_from(column, WIDTH) : ALL_LANES;
+}
+
+/* The compiler drops the loads of those that the cell does not use. */
+INLINE void load_params(const Args *args, const Row *rows, idx step, idx row, idx column,
+                        vf *params) {
+    UNROLL
+    for (int i = 0; i < STATES + GATES; i++)
+        params[i < STATES ? i : i + FEEDS] = v_load(&rows[row].states_then_gates[i][column]);
+    UNROLL
+    for (int feed = 0; feed < FEEDS; feed++)
+        load_feed(args, feed, step, row, column, live_from(column), (float *)&params[STATES + feed]);
+}
+
+/* Each gate's products hide the fetching of its share of the next step's feeds and results. */
+INLINE void prefetch_share(const Args *args, int gate, idx step, Part tile) {
+    FOR_VECTORS (tile) {
+        vf unused[STATES] = {0};
+        UNROLL
+        for (int feed = 0; feed < FEEDS; feed++)
+            if (feed % (GATES ? GATES : 1) == gate)
+                load_feed(PREFETCHING(args), feed, step, row, column, ALL_LANES, (float *)unused);
+        if (gate == GATES - 1)
+            store(PREFETCHING(args), step, row, column, ALL_LANES, unused);
+    }
+}
+
+INLINE void run_stage(const Args *args, const Team *team, Row *rows, Part part, idx step,
                       int stage) {
-    float(*const operand)[STRIDE] = scratch->operand[BY_COLUMNS ? (step * STAGES + stage) % 2 : 0];
+    const idx turn = BY_COLUMNS ? (step * STAGES + stage) % 2 : 0;
     FOR_VECTORS (part) {
         vf params[PARAMS];
-        load_params(args, scratch, step, row, column, params);
-        v_store(&operand[row][column], cell_operand(stage, params));
+        load_params(args, rows, step, row, column, params);
+        v_store(&rows[row].operand[turn][column], cell_operand(stage, params));
     }
     if (BY_COLUMNS)
         wait_for(team);
-    for (int gate = STAGE_START(stage); gate < STAGE_START(stage + 1); gate++)
-        for (idx column = part.columns.first; column < part.columns.end; column += NR)
-            for (idx row = part.rows.first; row < part.rows.end; row += MR)
-                multiply_tile(&scratch->states_then_gates[STATES + gate][row][column], STRIDE,
-                              false, operand[row], STRIDE, scratch->weights[gate][column / NR],
-                              WIDTH);
+    for (idx column = part.columns.first; column < part.columns.end; column += NR) {
+        for (int gate = STAGE_START(stage); gate < STAGE_START(stage + 1); gate++) {
+            for (idx row = part.rows.first; row < part.rows.end; row += MR) {
+                if (PREFETCH && step + 1 < STEPS)
+                    prefetch_share(args, gate, step + 1,
+                                   (Part){{row, least(row + MR, BATCH)},
+                                          {column, least(column + NR, WIDTH)}});
+                multiply_tile(&rows[row].states_then_gates[STATES + gate][column], ROW_STRIDE,
+                              false, rows[row].operand[turn], ROW_STRIDE,
+                              weight_panel(args, gate, column / NR), WIDTH);
+            }
+        }
+    }
 }
 
-INLINE void advance(const Args *args, Scratch *scratch, Part part, idx step) {
+INLINE void advance(const Args *args, Row *rows, Part part, idx step) {
     FOR_VECTORS (part) {
         vf params[PARAMS], next[STATES];
-        load_params(args, scratch, step, row, column, params);
+        load_params(args, rows, step, row, column, params);
         cell_next(params, next);
         UNROLL
         for (int state = 0; state < STATES; state++)
-            v_store(&scratch->states_then_gates[state][row][column], next[state]);
-        store(args, step, row, column, lanes_from(column, WIDTH), (void *)next);
+            v_store(&rows[row].states_then_gates[state][column], next[state]);
+        store(args, step, row, column, live_from(column), (void *)next);
     }
 }
 
 INLINE void run(const Args *args, const Team *team) {
-    Scratch *const scratch = SCRATCH;
-    const Range panels = share_of(team, PANELS), tiles = share_of(team, TILES);
-    for (int gate = 0; gate < GATES; gate++)
-        for (idx panel = panels.first; panel < panels.end; panel++)
-            pack_weights(args, scratch, gate, panel);
-    if (team->rank == 0)
-        clear(scratch->operand, sizeof scratch->operand);
+    Row *const rows = SCRATCH;
+    const Range panels = share_of(team, PANELS), tiles = share_of(team, blocks_in(BATCH, MR));
+#if PACKS_WEIGHTS
+    pack_weights(args, team);
+#endif
+    for (idx row = tiles.first * MR; row < tiles.end * MR; row++)
+        clear(rows[row].operand, sizeof rows->operand);
     wait_for(team);
 
     Part part = {{0, BATCH}, {0, WIDTH}};
@@ -109,13 +108,13 @@ INLINE void run(const Args *args, const Team *team) {
     FOR_VECTORS (part) {
         UNROLL
         for (int state = 0; state < STATES; state++)
-            load_initial(args, state, row, column, lanes_from(column, WIDTH),
-                         &scratch->states_then_gates[state][row][column]);
+            load_initial(args, state, row, column, live_from(column),
+                         &rows[row].states_then_gates[state][column]);
     }
     for (idx step = 0; step < STEPS; step++) {
         UNROLL
         for (int stage = 0; stage < STAGES; stage++)
-            run_stage(args, team, scratch, part, step, stage);
-        advance(args, scratch, part, step);
+            run_stage(args, team, rows, part, step, stage);
+        advance(args, rows, part, step);
     }
 }
