@@ -12,7 +12,7 @@ MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-
 
 @dataclass(frozen=True)
 class Options:
-    strict: bool = False  # Raise instead of running anything in PyTorch but random operators.
+    strict: bool = False  # Raise instead of falling back to PyTorch.
     freeze: bool = False  # Prepare parameters and buffers once, in graphs without gradients.
     reference: bool = False  # Interpret CPU graphs slowly, with no rewrites or kernels.
 

@@ -52,6 +52,19 @@ def belongs_to_pytorch(node: fx.Node) -> str | None:
     return "it draws random numbers" if is_random(node) else None
 
 
+def is_vendor_routine(node: fx.Node) -> bool:
+    """PyTorch's flash and cuDNN attention, which take only half types and are tuned for each GPU."""
+    aten = torch.ops.aten
+    forms = aten._scaled_dot_product_flash_attention, aten._scaled_dot_product_cudnn_attention
+    backward = (
+        aten._scaled_dot_product_flash_attention_backward,
+        aten._scaled_dot_product_cudnn_attention_backward,
+    )
+    if getattr(node.target, "overloadpacket", None) not in forms + backward:
+        return False
+    return bool(node.all_input_nodes[0].meta["val"].is_cuda)
+
+
 def base_of(node: fx.Node) -> fx.Node:
     while is_view(node):
         node = node.all_input_nodes[0]
@@ -118,6 +131,10 @@ class Partition:
                 self.join(node, self.owner[source])
             elif source in self.floating:
                 self.floating.add(node)
+        elif is_vendor_routine(node):  # Allowed even when strict.
+            reason = "it is a vendor routine, which Balun prefers to its own kernel"
+            self.fallbacks.append(Fallback(str(node.target), reason))
+            self.steps.append(node)
         else:
             self.assign_call(node)
 
@@ -198,7 +215,9 @@ def move_literals(module: fx.GraphModule) -> None:
         node.meta["val"] = traced.new_empty((), **node.kwargs)
 
 
-def compile_graph(options: Options, module: fx.GraphModule, _: Any, backward: bool = False) -> Callable[[list[Any]], Any]:
+def compile_graph(
+    options: Options, module: fx.GraphModule, _: Any, backward: bool = False
+) -> Callable[[list[Any]], Any]:
     with compiling():
         move_literals(module)
         if options.freeze:

@@ -8,6 +8,7 @@ enum {
     MOST_TASK_ROWS = 528,
     LEAST_TASK_ROWS = 48,
     MOST_BLOCK_KEYS = 256,
+    LONG_ROWS = 600, /* Floats of a key and a value, which the processor then prefetches itself. */
     SOFTMAX_COST = 20,
 };
 
@@ -68,13 +69,16 @@ void cpu_schedule_attention(Scheduler *s) {
         min_of(MOST_BLOCK_KEYS, max_of(s->target->l2_bytes / 8 / row_floats / panel, 1) * panel);
     const int64_t task_rows = in_place ? queries : rows_per_task(s, batch, queries);
     const int64_t most_rows = in_place ? FEW_QUERIES : MOST_TASK_ROWS;
-    CONSTANTS(s, {"FEATURES", features}, {"WIDTH", width}, {"IN_PLACE", in_place},
-              {"STRIP", in_place ? 1 : STRIP_ROWS}, {"KEY_PANEL", panel},
-              {"VALUE_PANEL", mixed_panel}, {"BLOCK_KEYS", block_keys}, {"MOST_ROWS", most_rows},
-              {"SKIPS", may_hide && !in_place && (keys > panel || s->graph->sizes_vary)},
-              {"QUERY_ALONG_FEATURES", along_features[ATTENTION_QUERY]},
-              {"KEY_ALONG_FEATURES", along_features[ATTENTION_KEY]},
-              {"VALUE_ALONG_FEATURES", along_features[ATTENTION_VALUE]});
+    CONSTANTS(
+        s, {"FEATURES", features}, {"WIDTH", width}, {"IN_PLACE", in_place},
+        {"PAIRS", !in_place && s->target->isa->bf16_pairs && s->kernel->root->factors == BF16},
+        {"PREFETCH", !in_place && row_floats <= LONG_ROWS}, {"STRIP", in_place ? 1 : STRIP_ROWS},
+        {"KEY_PANEL", panel}, {"VALUE_PANEL", mixed_panel}, {"BLOCK_KEYS", block_keys},
+        {"MOST_ROWS", most_rows},
+        {"SKIPS", may_hide && !in_place && (keys > panel || s->graph->sizes_vary)},
+        {"QUERY_ALONG_FEATURES", along_features[ATTENTION_QUERY]},
+        {"KEY_ALONG_FEATURES", along_features[ATTENTION_KEY]},
+        {"VALUE_ALONG_FEATURES", along_features[ATTENTION_VALUE]});
     SIZES(s, {"BATCH", batch}, {"QUERIES", queries}, {"KEYS", keys}, {"TASK_ROWS", task_rows},
           {"TASKS_PER_CLAIM", tasks_per_claim(s, batch * ceil_div(queries, task_rows))});
     add_scratch(s,

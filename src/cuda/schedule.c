@@ -112,7 +112,7 @@ void cuda_schedule(const Gpu *gpu, Schedule *schedule, const Kernel *kernel) {
     case FAMILY_SCATTER: schedule_scatter(gpu, schedule, kernel); break;
     case FAMILY_SCAN: schedule_scan(gpu, schedule, kernel); break;
     case FAMILY_CONTRACT: schedule_contract(gpu, schedule, kernel); break;
-    case FAMILY_ATTENTION: fail(BALUN_UNSUPPORTED, "CUDA has no attention kernel");
+    case FAMILY_ATTENTION: schedule_attention(gpu, schedule, kernel); break;
     case FAMILY_LOOP: schedule_loop(gpu, schedule, kernel); break;
     }
 }

@@ -31,6 +31,7 @@ void schedule_passes(const Gpu *gpu, Schedule *schedule, const Kernel *kernel);
 void schedule_scatter(const Gpu *gpu, Schedule *schedule, const Kernel *kernel);
 void schedule_scan(const Gpu *gpu, Schedule *schedule, const Kernel *kernel);
 void schedule_contract(const Gpu *gpu, Schedule *schedule, const Kernel *kernel);
+void schedule_attention(const Gpu *gpu, Schedule *schedule, const Kernel *kernel);
 void schedule_loop(const Gpu *gpu, Schedule *schedule, const Kernel *kernel);
 
 /* `usual`, unless the tuning names another value. */

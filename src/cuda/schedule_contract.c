@@ -9,18 +9,6 @@ static Axes with_innermost(Axes all, Axes inner) {
     return axes_joined(axes_without(all, inner), inner);
 }
 
-static bool only_rearranges(const Node *node) {
-    return node->kind == NODE_RESHAPE || (node->kind == NODE_VIEW && node->value.integer == 0);
-}
-
-/* The type that an operand was widened from, or else its own. */
-static DType original_dtype(const Node *operand) {
-    while (only_rearranges(operand))
-        operand = operand->args[0];
-    return operand->kind == NODE_MAP && operand->op == OP_CAST ? operand->args[0]->dtype
-                                                               : operand->dtype;
-}
-
 /* TF32 holds the values of both half types exactly. */
 static Format format_of(const Node *contraction, const Product *product) {
     const DType a = original_dtype(product->a), b = original_dtype(product->b);

@@ -22,7 +22,8 @@ Node *ir_attention(Graph *graph, const Attention *attention) {
                  .arg_count = ATTENTION_FEEDS + shaped.feeds,
                  .args = shaped.args,
                  .reducer = shaped.reducer,
-                 .formula = shaped.formula};
+                 .formula = shaped.formula,
+                 .factors = shaped.factors};
     for (int i = ATTENTION_FEEDS; i < node.arg_count; i++)
         shaped.args[i] = ir_reshape(graph, shaped.args[i], node.shape);
     node.shape.dim[2] = shaped.args[ATTENTION_VALUE]->shape.dim[2];

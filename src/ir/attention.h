@@ -9,7 +9,10 @@
  *
  * With REDUCE_SUM the weights are the scores, and the node is `mixed`. With REDUCE_EXP_SUM they are
  * the softmax of the scores along n, or zeros where all of those are -inf, and the node has two
- * results: `mixed`, and the logarithm of the sum of exp(score), repeated along e. */
+ * results: `mixed`, and the logarithm of the sum of exp(score), repeated along e.
+ *
+ * If `factors` is a half type, the queries, keys and values were widened from it, and a kernel may
+ * round the weights to it. */
 #ifndef BALUN_IR_ATTENTION_H
 #define BALUN_IR_ATTENTION_H
 
@@ -25,6 +28,7 @@ typedef struct Attention {
     int feeds;
     Node *formula;
     Reducer reducer;
+    DType factors;
 } Attention;
 
 /* The param that stands for `feed`, which has the scores' elements in their order. NULL if there is

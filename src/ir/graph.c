@@ -42,7 +42,8 @@ static bool nodes_equal(const Node *a, const Node *b) {
     return a->kind == b->kind && a->dtype == b->dtype && shape_equal(&a->shape, &b->shape) &&
            a->index == b->index && a->axis == b->axis && a->axes == b->axes && a->op == b->op &&
            a->reducer == b->reducer && a->padded == b->padded && a->tf32 == b->tf32 &&
-           a->value.integer == b->value.integer && a->formula == b->formula && args_equal(a, b) &&
+           a->value.integer == b->value.integer && a->formula == b->formula &&
+           a->factors == b->factors && args_equal(a, b) &&
            (!view_bytes(a) || !memcmp(a->view, b->view, view_bytes(a))) &&
            (!a->cell || cells_equal(a->cell, b->cell));
 }

@@ -80,6 +80,7 @@ struct Node {
     const Affine *view;
     const Cell *cell;
     const Node *formula;
+    DType factors;
 };
 
 /* How a caller's tensor lies in memory. */

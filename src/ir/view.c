@@ -193,3 +193,14 @@ bool node_varies_along(const Node *node, int axis) {
             return true;
     return false;
 }
+
+bool only_rearranges(const Node *node) {
+    return node->kind == NODE_RESHAPE || (node->kind == NODE_VIEW && node->value.integer == 0);
+}
+
+DType original_dtype(const Node *operand) {
+    while (only_rearranges(operand))
+        operand = operand->args[0];
+    return operand->kind == NODE_MAP && operand->op == OP_CAST ? operand->args[0]->dtype
+                                                               : operand->dtype;
+}

@@ -37,6 +37,12 @@ bool node_is_crop(const Node *node);
 /* Whether `node`'s value can change along an axis. Looks through one view. */
 bool node_varies_along(const Node *node, int axis);
 
+/* Whether `node` is a reshape, or a view that pads with nothing but zeros. */
+bool only_rearranges(const Node *node);
+
+/* The type that an operand was widened from, or else its own. */
+DType original_dtype(const Node *operand);
+
 /* The next run of axes that holds equally many elements in two shapes of one size, from
  * *from_axis and *to_axis, which move past it. [6, 4, 5] and [2, 3, 20] have the runs
  * [6] ~ [2, 3] and [4, 5] ~ [20]. Axes of extent 1 are left out. False when none is left. */

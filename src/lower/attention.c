@@ -123,7 +123,7 @@ static Value lower_attention(const Call *call) {
     const Shape scores = SHAPE(dim[0], dim[1], dim[2], keys[2]);
     check_shape(&scores);
 
-    Attention attention = {.reducer = REDUCE_EXP_SUM};
+    Attention attention = {.reducer = REDUCE_EXP_SUM, .factors = query->dtype};
     for (int i = 0; i < ATTENTION_FEEDS; i++) {
         Node *x = call->arg[i].tensor;
         const int64_t rows = x->shape.dim[1] / keys[1] * x->shape.dim[2];

@@ -1,6 +1,7 @@
 /* Evaluates a program's terms in order: sizes come to integers, and tensors to nodes. */
 #include "lower/lower.h"
 
+#include "ir/attention.h"
 #include "lower/operator.h"
 
 #include <string.h>
@@ -218,7 +219,7 @@ static const char *failure_site(const Lowering *lowering) {
 void lower_program(const Program *program, const balun_options *options, Graph *graph) {
     check_bindings(program, options);
     graph->sizes_vary = options->sizes_vary;
-    graph->widest_attention = options->device == BALUN_CUDA ? -1 : 0;
+    graph->widest_attention = options->device == BALUN_CUDA ? CUDA_WIDEST_ATTENTION : 0;
     Lowering lowering = {program, options, graph,
                          NEW_ARRAY(graph->arena, Value, program->terms.count)};
     const balun_status status = attempt(lower_all, &lowering);

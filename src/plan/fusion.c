@@ -16,6 +16,7 @@ enum {
     MOST_QUOTIENTS = 8,       /* In one index. Each may be spelled out in all that follow it. */
     LEAST_PART_RUN = 16,      /* Elements of a concat's part that lie side by side. */
     MEMORY_TRIP_COST = 32,    /* In the units of OpInfo.cost. */
+    GATHER_COST = 16,         /* Likewise. */
     CONTRACTION_TILE = 128,   /* How many products one fetch of an operand element serves. */
 };
 
@@ -203,6 +204,7 @@ static bool join_epilogue(Fuser *fuser, Node *node) {
 static void add_up_arguments(Fuser *fuser, const Node *node) {
     Tally *tally = &fuser->tally[node->id];
     tally->cost = node->kind == NODE_MAP ? op_info(node->op)->cost : 0;
+    tally->cost += node->kind == NODE_GATHER ? GATHER_COST : 0;
     tally->size = 1;
     for (int i = 0; i < node->arg_count; i++) {
         const Tally *arg = &fuser->tally[node->args[i]->id];

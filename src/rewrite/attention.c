@@ -1,9 +1,9 @@
 /* Fusion of attention: a product, pointwise changes, a softmax and a second product become one
  * NODE_ATTENTION, whose kernels keep the scores out of memory.
  *
- * Legal where nothing else reads the scores or the weights. Sums are reordered, and the weights are
- * not rounded to a half type. Without a softmax it is done only for batches of products whose
- * scores outgrow their operands, since two linear layers have that form too. */
+ * Legal where nothing else reads the scores or the weights. Sums are reordered, and the weights
+ * need not be rounded to a half type. Without a softmax it is done only for batches of products
+ * whose scores outgrow their operands, since two linear layers have that form too. */
 #include "ir/attention.h"
 
 #include "base/integers.h"
@@ -219,6 +219,10 @@ static Node *visit(void *context, Node *product) {
     attention->args[ATTENTION_QUERY] = matrices(graph, operands[CONTRACT_A], CONTRACT_A);
     attention->args[ATTENTION_KEY] = matrices(graph, operands[CONTRACT_B], CONTRACT_B);
     attention->args[ATTENTION_VALUE] = ir_permute(graph, values, AXES(0, 2, 1));
+    attention->factors = original_dtype(weights);
+    for (int i = 0; i < ATTENTION_FEEDS; i++)
+        if (original_dtype(attention->args[i]) != attention->factors)
+            attention->factors = F32;
     Node *fused = ir_attention(graph, attention);
     Node *mixed = reduce ? ir_result(graph, fused, 0) : fused;
     if (reduce && !safe) {

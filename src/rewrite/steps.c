@@ -9,7 +9,8 @@ bool nodes_alike(const Node *a, const Node *b) {
     if (a->kind != b->kind || a->dtype != b->dtype || !shape_equal(&a->shape, &b->shape) ||
         a->index != b->index || a->axis != b->axis || a->op != b->op || a->reducer != b->reducer ||
         a->padded != b->padded || a->tf32 != b->tf32 || a->value.integer != b->value.integer ||
-        a->cell != b->cell || a->formula != b->formula || a->arg_count != b->arg_count)
+        a->cell != b->cell || a->formula != b->formula || a->factors != b->factors ||
+        a->arg_count != b->arg_count)
         return false;
     for (int i = 0; i < a->arg_count; i++)
         if (a->args[i]->dtype != b->args[i]->dtype ||

@@ -91,6 +91,18 @@ const CudaProgram cuda_programs[] = {
      "input x: f32[4096, 65536]\noutput cumprod(x, 0)\n"},
     {"long_strided_scan", ON_BOTH("scan across columns, looking back"),
      "input x: f32[1048576, 64]\noutput cumsum(x, 0)\n"},
+    {"causal_attention", ON_BOTH("attention, bf16x6"),
+     "input x: f32[8, 12, 1000, 64]\n"
+     "y = _scaled_dot_product_efficient_attention(x, x, x, none, true, 0, true)\n"
+     "output y.0\noutput y.1\n"},
+    {"wide_attention", ON_BOTH("attention, bf16x6"),
+     "input q: f32[1, 8, 100, 128]\ninput k: f32[1, 8, 999, 128]\ninput v: f32[1, 8, 999, 128]\n"
+     "input bias: f32[100, 999]\n"
+     "y = _scaled_dot_product_efficient_attention(q, k, v, bias, false)\noutput y.0\n"},
+    {"grouped_attention", ON_BOTH("attention, bfloat16"),
+     "input q: bf16[4, 32, 2048, 128]\ninput k: bf16[4, 8, 2048, 128]\n"
+     "input v: bf16[4, 8, 2048, 128]\n"
+     "y = _scaled_dot_product_flash_attention(q, k, v, 0, true)\noutput y.0\n"},
     {0},
 };
 

@@ -61,6 +61,7 @@ static Node *build_problem(Case *c, const Problem *p) {
     Node *scores = masked(c, p, build_with_number(g, OP_MUL, dots, 0.7));
     Node *weights =
         p->rectified ? build_with_number(g, OP_MAX, scores, 0) : build_softmax(g, scores, AXES(2));
+    weights = ir_cast(g, ir_cast(g, weights, p->dtype), F32);
     add_output(c, ir_cast(g, build_matmul(g, weights, value, false), p->dtype));
     return weights;
 }
@@ -81,6 +82,8 @@ static const Problem problems[] = {
     {2, 70, 290, 16, 16, ADDED_LOWEST, F32},
     {3, 50, 49, 33, 20, CAPPED, F32, .transposed = true},
     {4, 130, 70, 32, 32, FILLED_TRIANGLE, BF16},
+    {2, 20, 301, 19, 21, ADDED_BAND, BF16},
+    {1, 20, 70, 16, 16, NO_MASK, F16},
     {2, 40, 100, 8, 24, FILLED_TRIANGLE, F32, .rectified = true},
 };
 
@@ -111,6 +114,10 @@ static void test_on_cpu(void) {
     check_on_device(fused_case(&(Problem){1, 7, 130, 600, 520, NO_MASK, F32}), &cpu, "packed");
 }
 
+static void test_on_cuda(void) {
+    check_problems(use_gpu(A100, ""));
+}
+
 static void test_weights_that_are_wanted_stay_in_memory(void) {
     Case *c = case_start("attention whose weights are an output");
     add_output(c, build_problem(c, &problems[1]));
@@ -127,7 +134,7 @@ static void test_linear_layers_stay_apart(void) {
 
 int main(int argc, char **argv) {
     threads_set_count(3);
-    return RUN_TESTS(argc, argv, TEST(test_on_cpu),
+    return RUN_TESTS(argc, argv, TEST(test_on_cpu), TEST(test_on_cuda),
                      TEST(test_weights_that_are_wanted_stay_in_memory),
                      TEST(test_linear_layers_stay_apart));
 }

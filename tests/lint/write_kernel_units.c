@@ -69,7 +69,8 @@ static void add_cpu_work(Case *c) {
         add_output(c, build_matmul(graph, x, b, false));
         add_output(c, build_softmax(graph, input_of(c, x->shape, AXES(0, 1)), AXES(axis)));
         Node *heads = input_of(c, SHAPE(2, axis ? 1 : 50, 16), AXES(0, 1, 2));
-        const Attention attention = {{heads, heads, heads}, 0, ir_param(graph, 0), REDUCE_EXP_SUM};
+        const Attention attention = {
+            {heads, heads, heads}, 0, ir_param(graph, 0), REDUCE_EXP_SUM, F32};
         add_output(c, ir_result(graph, ir_attention(graph, &attention), 0));
         add_output(c, build_scan(graph, REDUCE_SUM, x, axis, true));
         add_output(
@@ -80,7 +81,8 @@ static void add_cpu_work(Case *c) {
     add_output(c, ir_scatter(graph, REDUCE_SUM, x, random_input(c, I64, x->shape), 1, 40));
     const Cell product = {.states = 1, .gates = 1, {ir_param(graph, 0)}, {ir_param(graph, 1)}};
     Node *state_and_weight[] = {x, strided_input(c, F32, x->shape, frozen)};
-    add_output(c, ir_result(graph, ir_loop(graph, SHAPE(4, 300, 300), &product, state_and_weight), 0));
+    add_output(c,
+               ir_result(graph, ir_loop(graph, SHAPE(4, 300, 300), &product, state_and_weight), 0));
     add_output(c, ir_result(graph, build_loop(c, CELL_LSTM, SHAPE(4, 3, 40), false), 0));
 }
 

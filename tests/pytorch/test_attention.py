@@ -6,8 +6,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import balun
+from balun.options import Options
+from balun.partition import Partition
 from balun.tools.correctness import assert_right
 
 STRICT = {"strict": True}
@@ -47,6 +51,36 @@ def test_logsumexp_with_a_query_that_sees_no_key(dtype):
     q, k, v, bias = (torch.randn(1, 2, 20, 20, dtype=dtype) for _ in range(4))
     bias[:, :, 3] = -math.inf
     assert ("attention" in families_run(f, q, k, v, bias)) == (dtype == torch.float32)
+
+
+def test_decoding_compiles_nothing_as_the_cache_grows():
+    def step(x, keys, values):
+        keys, values = torch.cat([keys, x], 2), torch.cat([values, x], 2)
+        return F.scaled_dot_product_attention(x, keys, values), keys, values
+
+    compiled = torch.compile(step, backend="balun", dynamic=True, options=STRICT)
+    keys, values = torch.randn(1, 4, 9, 16), torch.randn(1, 4, 9, 16)
+    with balun.record(sources=True) as recording:
+        for _ in range(24):
+            x = torch.randn(1, 4, 1, 16)
+            results = compiled(x, keys, values)
+            torch.testing.assert_close(results, step(x, keys, values))
+            _, keys, values = results
+    kernels = [k for segment in recording.segments[2:] for k in segment.report["kernels"]]
+    assert len({k["launches"][-1]["source"] for k in kernels if k["family"] == "attention"}) == 1
+
+
+def test_flash_attention_on_cuda_is_a_vendor_routine():
+    """On fake tensors, so that no GPU is needed."""
+
+    def f(x):
+        return torch.ops.aten._scaled_dot_product_flash_attention(x, x, x)[0]
+
+    with FakeTensorMode():
+        x = torch.empty(2, 4, 64, 32, dtype=torch.float16, device="cuda")
+        graph = make_fx(f, tracing_mode="fake")(x).graph
+    (fallback,) = Partition(Options(strict=True), graph, backward=False).fallbacks
+    assert "flash_attention" in fallback.operator and "vendor routine" in fallback.reason
 
 
 def padding_mask():

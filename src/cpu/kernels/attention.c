@@ -5,7 +5,8 @@
  * keeps the highest score so far, and sums that are scaled down whenever that rises.
  *
  * Keys and values are packed into panels, or for a few queries are read where they lie (IN_PLACE).
- * With SKIPS, a strip leaves out the keys at either end of a block whose weights must be zero. */
+ * With SKIPS, a strip leaves out the keys at either end of a block whose weights must be zero.
+ * With PAIRS, bfloat16 factors that are neighbours in a sum are joined, two to a word. */
 #include "cpu/kernels/pack.h"
 
 #define ROUNDED_UP(count, multiple) (((count) + (multiple)-1) / (multiple) * (multiple))
@@ -14,6 +15,9 @@
 #define SCORE_STRIDE (BLOCK_KEYS + LANES)
 #define KEY_PANEL_FLOATS (FEATURES * KEY_PANEL + LANES)
 #define VALUE_PANEL_FLOATS (BLOCK_KEYS * VALUE_PANEL + LANES)
+
+#define NO_WEIGHT (SOFTMAX ? -INFINITE : 0) /* As a score. */
+#define WORDS_FOR(count) (PAIRS ? ((count) + 1) / 2 : (count))
 
 /* v_exp_bounded gives zero from here down. */
 #define NEGLIGIBLE (-88.0F)
@@ -37,16 +41,72 @@ typedef struct Strip {
     Range keys;
 } Strip;
 
-/* Packs [positions, features], so that the one that `features_across` names runs along a row. */
-INLINE void pack_operand(const Args *args, LoadHook *load, bool along_features, idx batch,
-                         Range positions, idx extent, idx width, bool features_across, Panels to) {
+typedef struct Task {
+    idx batch;
+    Range queries;
+} Task;
+
+/* Later queries go first, since a causal mask leaves them the most to do. */
+INLINE Task task_at(const Args *args, idx number) {
+    const idx parts = blocks_in(QUERIES, TASK_ROWS);
+    return (Task){number / parts, block_of(parts - 1 - number % parts, TASK_ROWS, QUERIES)};
+}
+
+/* Some of an operand's `extent` positions, each with `width` features. */
+INLINE Source source_of(LoadHook *load, bool along_features, idx batch, Range positions, idx extent,
+                        idx width) {
     const Range features = {0, width};
-    const Source from = along_features ? (Source){load, 1, width, batch, positions, features}
-                                       : (Source){load, 1, extent, batch, features, positions};
-    if (along_features == features_across)
+    return along_features ? (Source){load, 1, width, batch, positions, features}
+                          : (Source){load, 1, extent, batch, features, positions};
+}
+
+/* What is packed at the start of a block. Only a task's first block has queries. */
+typedef struct Block {
+    Source queries, keys, values;
+} Block;
+
+INLINE Block block_at(const Args *args, Task task, idx first_key) {
+    const Range keys = {first_key, least(first_key + BLOCK_KEYS, KEYS)};
+    Block block = {
+        source_of(load_query, QUERY_ALONG_FEATURES, task.batch, task.queries, QUERIES, FEATURES),
+        source_of(load_key, KEY_ALONG_FEATURES, task.batch, keys, KEYS, FEATURES),
+        source_of(load_value, VALUE_ALONG_FEATURES, task.batch, keys, KEYS, WIDTH)};
+    block.queries.lines.end = first_key ? block.queries.lines.first : block.queries.lines.end;
+    return block;
+}
+
+INLINE void pack(const Args *args, Source from, bool lines_become_rows, Panels to) {
+    if (lines_become_rows)
         pack_lines(args, from, to);
     else
         pack_transposed(args, from, to);
+}
+
+/* Fetches the first `count` lines that are left of what is to be packed soon. */
+INLINE void prefetch_lines(const Args *args, Source *coming, idx count) {
+    for (; count > 0 && coming->lines.first < coming->lines.end; count--, coming->lines.first++)
+        FOR_PIECES (piece, coming->run_length, coming->places)
+            load_piece(PREFETCHING(args), *coming, coming->lines.first, piece);
+}
+
+/* Rounds the first `length` floats of each row to bfloat16, and joins neighbours. */
+static __attribute__((noinline, unused)) void pair_across(float *start, idx rows, idx stride,
+                                                          idx length) {
+    for (; rows; rows--, start += stride)
+        for (idx at = 0; at < length; at += 2 * LANES)
+            v_store(start + at / 2,
+                    v_round_to_pairs(
+                        v_load_lanes(start + at, lanes_below(length - at)),
+                        v_load_lanes(start + at + LANES, lanes_below(length - at - LANES))));
+}
+
+/* Joins each even row of a panel with the next. They hold bfloat16 values already. */
+INLINE void pair_down(float *panel, idx rows, idx width) {
+    for (idx row = 0; row < rows; row += 2)
+        for (idx at = 0; at < width; at += LANES) {
+            const vf next = row + 1 < rows ? v_load(panel + (row + 1) * width + at) : v_splat(0);
+            v_store(panel + row / 2 * width + at, as_pairs(v_load(panel + row * width + at), next));
+        }
 }
 
 #if IN_PLACE
@@ -117,8 +177,8 @@ INLINE void multiply_strip(int vectors, float *c, idx c_stride, const vf *rescal
         for (int i = 0; i < STRIP; i++) {
             UNROLL
             for (idx j = 0; j < vectors; j++)
-                sums[i][j] = v_fma(v_splat(a[i * a_stride + k]),
-                                   v_load(b + k * b_stride + j * LANES), sums[i][j]);
+                sums[i][j] = (PAIRS ? v_fma_pairs : v_fma)(
+                    v_splat(a[i * a_stride + k]), v_load(b + k * b_stride + j * LANES), sums[i][j]);
         }
     }
     UNROLL
@@ -136,16 +196,17 @@ INLINE void multiply_strip(int vectors, float *c, idx c_stride, const vf *rescal
 
 APART void dots_of_panel(float *dots, const float *queries, const float *keys) {
     multiply_strip(KEY_PANEL / LANES, dots, SCORE_STRIDE, 0, queries, QUERY_STRIDE, keys, KEY_PANEL,
-                   FEATURES);
+                   WORDS_FOR(FEATURES));
 }
 
 APART void dots_of_vector(float *dots, const float *queries, const float *keys) {
-    multiply_strip(1, dots, SCORE_STRIDE, 0, queries, QUERY_STRIDE, keys, KEY_PANEL, FEATURES);
+    multiply_strip(1, dots, SCORE_STRIDE, 0, queries, QUERY_STRIDE, keys, KEY_PANEL,
+                   WORDS_FOR(FEATURES));
 }
 
 APART void mix_panel(float *mixed, const Scratch *scratch, idx key, const float *values, idx keys) {
     multiply_strip(VALUE_PANEL / LANES, mixed, MIXED_STRIDE, scratch->rescale,
-                   &scratch->scores[0][key], SCORE_STRIDE, values, VALUE_PANEL, keys);
+                   &scratch->scores[0][key], SCORE_STRIDE, values, VALUE_PANEL, WORDS_FOR(keys));
 }
 
 INLINE void form_dots(const Args *args, Scratch *scratch, Strip strip) {
@@ -161,9 +222,11 @@ INLINE void form_dots(const Args *args, Scratch *scratch, Strip strip) {
 
 INLINE void mix_values(const Args *args, Scratch *scratch, Strip strip) {
     const idx key = strip.keys.first - strip.first_key;
+    if (PAIRS)
+        pair_across(&scratch->scores[0][key], strip.count, SCORE_STRIDE, range_size(strip.keys));
     for (idx panel = 0; panel < MIXED_STRIDE / VALUE_PANEL; panel++)
         mix_panel(&scratch->mixed[strip.row][panel * VALUE_PANEL], scratch, key,
-                  &scratch->values[panel][key * VALUE_PANEL], range_size(strip.keys));
+                  &scratch->values[panel][WORDS_FOR(key) * VALUE_PANEL], range_size(strip.keys));
 }
 
 #endif
@@ -239,11 +302,11 @@ INLINE Range visible_keys(const Args *args, const Scratch *scratch, Strip strip,
     return keys;
 }
 
-/* Turns a vector of dots into scores, which are -inf in dead lanes. */
+/* Turns a vector of dots into scores, which have no weight in dead lanes. */
 INLINE vf score_in_place(const Args *args, Strip strip, idx i, idx key, lanes_t live, float *dots) {
     vf scores;
     score(args, strip.batch, strip.query + i, key, live, dots, (float *)&scores);
-    scores = v_where(lanes_as_mask(live), scores, v_splat(-INFINITE));
+    scores = v_where(lanes_as_mask(live), scores, v_splat(NO_WEIGHT));
     v_store(dots, scores);
     return scores;
 }
@@ -304,46 +367,79 @@ INLINE void store_rows(const Args *args, const Scratch *scratch, Strip strip) {
     }
 }
 
-INLINE void run_task(const Args *args, Scratch *scratch, idx batch, Range queries) {
-    const idx rows = range_size(queries);
-    pack_operand(args, load_query, QUERY_ALONG_FEATURES, batch, queries, QUERIES, FEATURES, true,
-                 (Panels){scratch->queries[0], QUERY_STRIDE, ONE_PANEL, 0});
+INLINE void prefetch_results(const Args *args, Strip strip) {
+    const float unused[LANES] = {0};
+    for (idx i = 0; i < strip.count; i++)
+        for (idx column = 0; column < WIDTH; column += LINE_FLOATS)
+            store(PREFETCHING(args), strip.batch, strip.query + i, column, ALL_LANES, unused,
+                  unused);
+}
+
+/* A head's rows lie far apart, which defeats the processor's own prefetching. So between its steps
+ * each strip fetches a share of the block that is `coming`. */
+INLINE void run_block(const Args *args, Scratch *scratch, Task task, Range keys, float limit,
+                      Block coming) {
+    const idx rows = range_size(task.queries), strips = blocks_in(rows, STRIP);
+    const idx query_lines = PREFETCH ? blocks_in(range_size(coming.queries.lines), strips) : 0;
+    const idx key_lines = PREFETCH ? blocks_in(range_size(coming.keys.lines), strips) : 0;
+    const idx value_lines = PREFETCH ? blocks_in(range_size(coming.values.lines), strips) : 0;
+    for (idx row = 0; row < rows; row += STRIP) {
+        Strip strip = {
+            task.batch, task.queries.first + row, least(STRIP, rows - row), row, keys.first, keys};
+        if (keys.first == 0)
+            start_rows(scratch, row);
+        if (limit != 0)
+            strip.keys = visible_keys(args, scratch, strip, limit);
+        const bool visible = strip.keys.first < strip.keys.end;
+        prefetch_lines(args, &coming.keys, key_lines);
+        if (visible)
+            form_dots(args, scratch, strip);
+        prefetch_lines(args, &coming.values, value_lines);
+        if (visible)
+            weigh(args, scratch, strip);
+        prefetch_lines(args, &coming.queries, query_lines);
+        if (PREFETCH && keys.end == KEYS)
+            prefetch_results(args, strip);
+        if (visible)
+            mix_values(args, scratch, strip);
+        if (keys.end == KEYS)
+            store_rows(args, scratch, strip);
+    }
+}
+
+INLINE void run_task(const Args *args, Scratch *scratch, Task task, Task next) {
+    const idx rows = range_size(task.queries);
+    pack(args, block_at(args, task, 0).queries, QUERY_ALONG_FEATURES,
+         (Panels){scratch->queries[0], QUERY_STRIDE, ONE_PANEL, 0});
     if (rows % STRIP)
         clear(scratch->queries[rows], (STRIP - rows % STRIP) * sizeof scratch->queries[0]);
     const float query_magnitude =
         SKIPS ? magnitude_in(scratch->queries[0], rows, QUERY_STRIDE, FEATURES) : 0;
+    if (PAIRS)
+        pair_across(scratch->queries[0], rows, QUERY_STRIDE, FEATURES);
     for (idx first_key = 0; first_key < KEYS; first_key += BLOCK_KEYS) {
         const Range keys = {first_key, least(first_key + BLOCK_KEYS, KEYS)};
+        const Block block = block_at(args, task, first_key);
         if (!IN_PLACE) {
-            pack_operand(args, load_key, KEY_ALONG_FEATURES, batch, keys, KEYS, FEATURES, false,
-                         (Panels){scratch->keys[0], KEY_PANEL, KEY_PANEL, KEY_PANEL_FLOATS});
-            pack_operand(
-                args, load_value, VALUE_ALONG_FEATURES, batch, keys, KEYS, WIDTH, true,
-                (Panels){scratch->values[0], VALUE_PANEL, VALUE_PANEL, VALUE_PANEL_FLOATS});
+            pack(args, block.keys, !KEY_ALONG_FEATURES,
+                 (Panels){scratch->keys[0], KEY_PANEL, KEY_PANEL, KEY_PANEL_FLOATS});
+            pack(args, block.values, VALUE_ALONG_FEATURES,
+                 (Panels){scratch->values[0], VALUE_PANEL, VALUE_PANEL, VALUE_PANEL_FLOATS});
         }
         const float limit = SKIPS ? limit_of_dots(scratch, query_magnitude, range_size(keys)) : 0;
-        for (idx row = 0; row < rows; row += STRIP) {
-            Strip strip = {batch, queries.first + row, least(STRIP, rows - row),
-                           row,   first_key,           keys};
-            if (first_key == 0)
-                start_rows(scratch, row);
-            if (limit != 0)
-                strip.keys = visible_keys(args, scratch, strip, limit);
-            if (strip.keys.first < strip.keys.end) {
-                form_dots(args, scratch, strip);
-                weigh(args, scratch, strip);
-                mix_values(args, scratch, strip);
-            }
-            if (keys.end == KEYS)
-                store_rows(args, scratch, strip);
-        }
+        for (idx key = 0; PAIRS && key < range_size(keys); key += KEY_PANEL)
+            pair_down(scratch->keys[key / KEY_PANEL], FEATURES, KEY_PANEL);
+        for (idx column = 0; PAIRS && column < WIDTH; column += VALUE_PANEL)
+            pair_down(scratch->values[column / VALUE_PANEL], range_size(keys), VALUE_PANEL);
+        const bool last = keys.end == KEYS;
+        run_block(args, scratch, task, keys, limit,
+                  block_at(args, last ? next : task, last ? 0 : keys.end));
     }
 }
 
 INLINE void run(const Args *args, const Team *team) {
-    const idx parts = blocks_in(QUERIES, TASK_ROWS);
-    /* Later queries go first, since a causal mask leaves them the most to do. */
-    FOR_CLAIMED (task, team, BATCH * parts, TASKS_PER_CLAIM)
-        run_task(args, OWN_SCRATCH(team), task / parts,
-                 block_of(parts - 1 - task % parts, TASK_ROWS, QUERIES));
+    const idx tasks = BATCH * blocks_in(QUERIES, TASK_ROWS);
+    FOR_CLAIMED (number, team, tasks, TASKS_PER_CLAIM)
+        run_task(args, OWN_SCRATCH(team), task_at(args, number),
+                 task_at(args, least(number + 1, tasks - 1)));
 }

@@ -14,10 +14,6 @@ INLINE idx run_of(idx place, idx run_length) {
     return place < run_length ? 0 : place / run_length;
 }
 
-INLINE vf as_pairs(vf low, vf high) {
-    return (vf)((vu)low >> 16 | (vu)high);
-}
-
 INLINE void load_words(const Args *args, LoadHook *load, bool along_k, idx batch, idx group,
                        idx tap, idx run, idx at, lanes_t live, float *result) {
     if (!PAIRS) {

@@ -267,6 +267,22 @@ INLINE vf v_fma_pairs(vf a, vf b, vf c) {
 #endif
 }
 
+/* From floats that hold bfloat16 values. */
+INLINE vf as_pairs(vf low, vf high) {
+    return (vf)((vu)low >> 16 | (vu)high);
+}
+
+/* The lanes of a and then b, rounded to bfloat16, on the same targets as v_fma_pairs. */
+INLINE vf v_round_to_pairs(vf a, vf b) {
+#if AVX512
+    __asm__("vcvtne2ps2bf16 %0, %1, %0" : "+v"(a) : "v"(b));
+    return a;
+#else
+    (void)a, (void)b;
+    __builtin_trap();
+#endif
+}
+
 /* A function of one vector, as an instruction of AVX or NEON, or else as calls to the C library. */
 #if AVX512 || AVX2
 #define INSTRUCTION(x, avx, neon, function) __asm__(avx " %0, %0" : "+v"(x))
