@@ -19,8 +19,9 @@ static int64_t parts_wanted(const Scheduler *s, int64_t tasks, int64_t vectors) 
 static void reduce_rows(Scheduler *s, Node *x, Axes kept, Runs reduced) {
     const int64_t outputs = axes_extent(kept, &x->shape);
     const int64_t runs = axes_extent(reduced.outer, &x->shape);
-    const bool split = ceil_div(outputs, s->lanes) < tasks_wanted(s);
     const int64_t parts = parts_wanted(s, outputs, runs * ceil_div(reduced.length, s->lanes));
+    const bool split =
+        s->graph->sizes_vary ? parts > 1 : ceil_div(outputs, s->lanes) < tasks_wanted(s);
     const bool prefetches = reduced.length >= 8LL * PREFETCH_ELEMENTS && comes_from_memory(s, x);
     SIZES(s, {"OUTPUTS", outputs}, {"RUNS", runs}, {"RUN_LENGTH", reduced.length}, {"PARTS", parts},
           {"PREFETCH", prefetches ? PREFETCH_ELEMENTS : 0});
