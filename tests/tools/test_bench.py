@@ -76,7 +76,7 @@ def bench_here(path, **settings):
 def test_a_kernel_that_trusts_old_output_memory_fails(write_problem, monkeypatch, jobs):
     remembered = []
 
-    def make_contender(name, instance, **options):
+    def make_contender(name, instance, settings, **options):
         def lazy(x):
             remembered[:] = remembered or [instance.model(x)]
             return remembered[0]

@@ -60,6 +60,8 @@ def make_parser() -> Parser:
     add("--dtype", choices=["float32", "float16", "bfloat16"])
     add("--tf32", choices=["default", "on", "off"], help="for CUDA convolutions and matmuls")
     add("--strict", action="store_true", help="fail instead of falling back to PyTorch")
+    add("--freeze", action="store_true", help="let Balun and Inductor prepare the weights once")
+    add("--batch", type=positive(int), help="in place of each problem's batch_size")
     add("--shrink", action="store_true", help="halve batch_size down to 30 GFLOP and 500 MB")
     add("--fit", action="store_true", help="halve batch_size until the problem fits in memory")
     add("--timeout", type=positive(float), metavar="SECONDS", help="for each problem (900)")

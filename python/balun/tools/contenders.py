@@ -15,7 +15,7 @@ import balun
 from balun.tools.correctness import Function
 from balun.tools.errors import UsageError
 from balun.tools.instance import Instance
-from balun.tools.settings import INDUCTOR_MODES
+from balun.tools.settings import INDUCTOR_MODES, Settings
 
 
 def start_tracer() -> None:
@@ -25,8 +25,9 @@ def start_tracer() -> None:
     torch.compile(lambda x: x + 1, backend="aot_eager")(torch.ones(1))
 
 
-def compile_with_balun(model: Function, strict: bool) -> Function:
-    compiled = torch.compile(model, backend="balun", dynamic=False, options={"strict": strict})
+def compile_with_balun(model: Function, strict: bool, freeze: bool) -> Function:
+    options = {"strict": strict, "freeze": freeze}
+    compiled = torch.compile(model, backend="balun", dynamic=False, options=options)
     modules = model.modules() if isinstance(model, torch.nn.Module) else ()
     if not any(isinstance(module, torch.nn.RNNBase) for module in modules):
         return compiled
@@ -43,11 +44,11 @@ def compile_with_balun(model: Function, strict: bool) -> Function:
     return with_rnn_allowed
 
 
-def make_contender(name: str, instance: Instance, *, strict: bool, random: bool) -> Function:
+def make_contender(name: str, instance: Instance, settings: Settings, *, random: bool) -> Function:
     if name == "eager":
         return instance.model
     if name == "balun":
-        return compile_with_balun(instance.model, strict)
+        return compile_with_balun(instance.model, settings.strict, settings.freeze)
     if name == "onnxruntime":
         return onnxruntime_session(instance)
     if name != "inductor" and name not in INDUCTOR_MODES:
@@ -61,6 +62,7 @@ def make_contender(name: str, instance: Instance, *, strict: bool, random: bool)
             )
     # With random numbers of its own, Inductor's answer could not be checked.
     torch._inductor.config.fallback_random = random
+    torch._inductor.config.freezing = settings.freeze
     return torch.compile(instance.model, mode=None if name == "inductor" else name, dynamic=False)
 
 

@@ -79,7 +79,7 @@ def self_test(device: str) -> str:
         return (a @ b).tanh().cumsum(1).softmax(0)
 
     inputs = torch.randn(67, 45, device=device), torch.randn(45, 131, device=device)
-    assert_right(program, compile_with_balun(program, strict=True), *inputs)
+    assert_right(program, compile_with_balun(program, strict=True, freeze=False), *inputs)
     return "a product, a scan and a softmax compile and are right"
 
 

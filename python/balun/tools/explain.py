@@ -78,6 +78,7 @@ def explain(
     model: Any,
     *inputs: Any,
     strict: bool = False,
+    freeze: bool = False,
     ir: bool = False,
     source: bool = False,
     time: bool = False,
@@ -96,7 +97,7 @@ def explain(
     earlier_breaks = counters["graph_break"].copy()
     with torch.no_grad(), balun.record(sources=ir or source, timing=time) as recording:
         saved = [buffer.clone() for buffer in buffers]
-        compile_with_balun(model, strict)(*inputs)
+        compile_with_balun(model, strict, freeze)(*inputs)
         for buffer, value in zip(buffers, saved, strict=True):
             buffer.copy_(value)
     for segment in recording.segments:

@@ -30,6 +30,7 @@ class Needs:
     """What eager takes to run a model once."""
 
     flops: int
+    convolves: bool
     peak_bytes: int
     output_bytes: int
     read_only: bool  # It writes to no input or parameter.
@@ -45,9 +46,13 @@ class Instance:
     model: torch.nn.Module
     inputs: list[Any]
     device: str
-    read_only: bool
+    needs: Needs | None
     batch_size: int | None
     shrunk_from: int | None
+
+    @property
+    def read_only(self) -> bool:
+        return self.needs is not None and self.needs.read_only
 
 
 def instantiate(problem: Problem, settings: Settings) -> Instance:
@@ -60,9 +65,11 @@ def instantiate(problem: Problem, settings: Settings) -> Instance:
         )
         return not too_big and not (settings.fit and needs.bytes_to_check > memory)
 
-    module = problem.load()
+    module = problem.load(settings.batch)
     given = getattr(module, "batch_size", None)
     batch = given = given if isinstance(given, int) else None
+    if settings.batch and given != settings.batch:
+        raise UsageError("it has no batch_size for --batch to set")
     needs = survey(module, dtype)
     if needs and given and given > SMALLEST_BATCH and not within_limits(needs):
         least = survey(problem.load(SMALLEST_BATCH), dtype)
@@ -78,8 +85,7 @@ def instantiate(problem: Problem, settings: Settings) -> Instance:
             f"and {device} has {memory / 1e9:.1f} GB{remedy}"
         )
     model, inputs = build(module, device, dtype)
-    read_only = needs is not None and needs.read_only
-    return Instance(model, inputs, device, read_only, batch, given if batch != given else None)
+    return Instance(model, inputs, device, needs, batch, given if batch != given else None)
 
 
 def interpolate(least: Needs, most: Needs, given: int, batch: int) -> Needs:
@@ -90,6 +96,7 @@ def interpolate(least: Needs, most: Needs, given: int, batch: int) -> Needs:
 
     return Needs(
         between(least.flops, most.flops),
+        most.convolves,
         between(least.peak_bytes, most.peak_bytes),
         between(least.output_bytes, most.output_bytes),
         most.read_only,
@@ -132,7 +139,7 @@ def survey(module: ModuleType, dtype: torch.dtype) -> Needs | None:
         return None
     output_bytes = sum(output.nbytes for output in outputs if isinstance(output, Tensor))
     read_only = all(state[name]._version == version for name, version in versions.items())
-    return Needs(meter.flops, meter.peak, output_bytes, read_only)
+    return Needs(meter.flops, meter.convolves, meter.peak, output_bytes, read_only)
 
 
 def layout(tensor: Tensor) -> Layout:
@@ -145,6 +152,7 @@ class Meter(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.flops = self.peak = self.live = 0
+        self.convolves = False
         self.layouts: dict[str, Layout] = {}
         self.held: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 
@@ -152,6 +160,7 @@ class Meter(TorchDispatchMode):
         result = self.infer(op, args, kwargs or {})
         if count := flop_registry.get(op.overloadpacket):
             self.flops += count(*args, **(kwargs or {}), out_val=result)
+        self.convolves |= op is torch.ops.aten.convolution.default
         self.hold(result)
         return result
 

@@ -41,6 +41,8 @@ def set_up(job: Job) -> Instance:
         "source_sha256": hashlib.sha256(job.problem.path.read_bytes()).hexdigest(),
         "dtype": job.settings.dtype,
         "precision": machine.precision(instance.device),
+        "freeze": job.settings.freeze,
+        "eager_work": instance.needs and asdict(instance.needs),
         "batch_size": instance.batch_size,
         "shrunk_from": instance.shrunk_from,
         "inputs": shapes_of(instance.inputs),
@@ -106,7 +108,7 @@ class Bench:
     def compile(self, name: str, random: bool) -> None:
         instance = self.instance
         with self.step(name, "compiling", "compile_error") as entry:
-            make = partial(make_contender, name, instance, strict=self.job.settings.strict)
+            make = partial(make_contender, name, instance, self.job.settings)
             start = time.perf_counter()
             function = self.functions[name] = make(random=random)
             entry["version"] = version_of(name)
@@ -209,9 +211,7 @@ def check(job: Job) -> None:
             continue
         if function is None:
             random = reference.expected.drew_random
-            function = make_contender(
-                settings.backend, instance, strict=settings.strict, random=random
-            )
+            function = make_contender(settings.backend, instance, settings, random=random)
         checks[kind] = reference.compare(reference.observe(function), always_float64=True).as_json()
         del reference
 
@@ -221,5 +221,7 @@ def explain(job: Job) -> None:
 
     instance, settings = set_up(job), job.settings
     job.stage("compiling")
-    wanted = {name: getattr(settings, name) for name in ("strict", "ir", "source", "time")}
+    wanted = {
+        name: getattr(settings, name) for name in ("strict", "freeze", "ir", "source", "time")
+    }
     job.result["explanation"] = asdict(explain(instance.model, *instance.inputs, **wanted))

@@ -82,7 +82,7 @@ def implementation_of(result: Result, name: str, operation: Document) -> Documen
     spec = {
         "projectRevision": {"version": result["contenders"][name].get("version", "unknown")},
         "operation": {"specDigest": digest(operation)},
-        "callable": {"language": "python", "symbol": name},
+        "callable": {"language": "python", "symbol": name + "_frozen" * result.get("freeze", 0)},
         "support": {
             "hardwareArchitectures": [result["machine"]["architecture"]],
             "dtypes": [DTYPES[result["dtype"]]],

@@ -10,6 +10,7 @@ from balun.tools.suite import Result
 
 # On tensor cores, a product of full float32 operands takes six products of bfloat16 pieces.
 BFLOAT16_PRODUCTS = 6
+FASTEST = "the fastest"  # Of each problem's peers.
 
 
 def read_results(path: Path) -> list[Result]:
@@ -43,6 +44,8 @@ def peers(results: list[Result]) -> list[str]:
 
 
 def speedup(result: Result, peer: str) -> float | None:
+    if peer == FASTEST:
+        return worst_speedup(result) or None
     ours, theirs = seconds(result, result.get("subject", "")), seconds(result, peer)
     return theirs / ours if ours and theirs else None
 
@@ -98,6 +101,21 @@ def floor_seconds(result: Result) -> float:
         max(k["flops"] / flop_rate(result, k["tf32"]), k["bytes"] / bandwidth(result["ceilings"]))
         for k in kernels(result)
     )
+
+
+def kind_of(result: Result) -> str:
+    """What bounds the problem as it was written; "" if that is not known."""
+    work, counted = result.get("eager_work"), kernels(result)
+    if not work or work["convolves"] or not counted:
+        return "convolution" if work and work["convolves"] else ""
+    moving = sum(kernel["bytes"] for kernel in counted) / bandwidth(result["ceilings"])
+    return "matmul-bound" if work["flops"] / flop_rate(result, False) > moving else "memory-bound"
+
+
+def shortened_by_algebra(result: Result) -> bool:
+    """Whether rewrites removed most of its products."""
+    work, counted = result.get("eager_work"), kernels(result)
+    return bool(work and counted and 2 * sum(k["flops"] for k in counted) < work["flops"])
 
 
 def scores(results: list[Result], peer: str) -> tuple[float | None, float, float]:

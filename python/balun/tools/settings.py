@@ -20,6 +20,8 @@ class Settings:
     dtype: str = "float32"
     tf32: str = "default"
     strict: bool = False
+    freeze: bool = False
+    batch: int | None = None
     shrink: bool = False
     fit: bool = False
     budget: float = 2.0

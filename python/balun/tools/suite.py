@@ -28,6 +28,7 @@ from balun.tools.settings import Settings
 Result = dict[str, Any]
 
 WAITING, DONE = "waiting", "done"
+LONG_SUITE = 8
 
 
 @dataclass
@@ -58,7 +59,6 @@ class Job:
         if not self.settings.verbose:
             os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
         os.dup2(2, 1)
-        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # Huge pages: PyTorch's best on CPU.
         if self.command == "bench" and not self.settings.keep_caches:
             for variable in (
                 "BALUN_CACHE_DIR",
@@ -81,9 +81,8 @@ class Worker:
     """A job, as the parent sees it."""
 
     def __init__(
-        self, command: str, problem: Problem, settings: Settings, stack: ExitStack
+        self, context: Any, command: str, problem: Problem, settings: Settings, stack: ExitStack
     ) -> None:
-        context = multiprocessing.get_context("spawn")
         self.pipe, theirs = context.Pipe()
         self.stage, self.limit, self.spent = "starting", settings.timeout, 0.0
         self.result: Result = {
@@ -154,6 +153,17 @@ def journal_for(command: str, problems: list[Problem], settings: Settings) -> Pa
     return cache_folder() / f"unfinished-{hashlib.sha256(key.encode()).hexdigest()[:16]}.jsonl"
 
 
+def process_context(problems: list[Problem], settings: Settings) -> Any:
+    """A long suite on CPU imports PyTorch once, and forks. CUDA does not survive a fork."""
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # Huge pages: PyTorch's best on CPU.
+    if settings.device != "cpu" or len(problems) < LONG_SUITE:
+        return multiprocessing.get_context("spawn")
+    context = multiprocessing.get_context("forkserver")
+    compilers = ["torch._inductor.compile_fx"] * settings.keep_caches  # Else part of a first call.
+    context.set_forkserver_preload(["balun.tools.measure", *compilers])
+    return context
+
+
 def run_suite(
     command: str, problems: list[Problem], settings: Settings, show: Callable[[str], None]
 ) -> Generator[Result, None, None]:
@@ -162,7 +172,7 @@ def run_suite(
     journal.touch()
     finished = journal.read_text().split("\n")[:-1]  # The last line is empty, or was cut short.
     journal.write_text("".join(line + "\n" for line in finished))
-    ceilings = None
+    context, ceilings = process_context(problems, settings), None
     for line in finished:
         result = json.loads(line)
         ceilings = result.get("ceilings") or ceilings
@@ -170,7 +180,7 @@ def run_suite(
     for first in range(len(finished), len(problems), settings.jobs):
         with ExitStack() as stack:
             group = problems[first : first + settings.jobs]
-            workers = [Worker(command, problem, settings, stack) for problem in group]
+            workers = [Worker(context, command, problem, settings, stack) for problem in group]
             for worker in workers:
                 worker.advance(show)
             for worker in workers:

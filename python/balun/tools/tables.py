@@ -1,5 +1,6 @@
 """Results as tables."""
 
+import statistics
 import sys
 from collections.abc import Iterable, Sequence
 from typing import Any, TextIO
@@ -127,20 +128,40 @@ def setting(result: Result) -> Iterable[str]:
     threads = f", {machine['threads']} threads" if "threads" in machine else ""
     precision = ", ".join(f"{op} {value}" for op, value in result["precision"].items())
     software = f"PyTorch {machine['torch']}; {result['dtype']}; {precision}"
-    yield f"{machine['product']}{threads}; {software}"
+    yield f"{machine['product']}{threads}; {software}{'; frozen' * result.get('freeze', False)}"
     yield "Ceilings: " + ", ".join(
         f"{name} {amount(rate, 'B/s' if name in ('copy', 'fill', 'read') else 'FLOP/s')}"
         for name, rate in result["ceilings"].items()
     )
 
 
+def class_rows(results: list[Result]) -> Iterable[list[str]]:
+    timed = [result for result in results if figures.worst_speedup(result)]
+    kinds = sorted({figures.kind_of(result) for result in timed} - {""})
+    groups = {kind: [r for r in timed if figures.kind_of(r) == kind] for kind in kinds}
+    groups["not shortened by algebra"] = [r for r in timed if not figures.shortened_by_algebra(r)]
+    for name, group in (groups | {"all": timed}).items():
+        if not group:
+            continue
+        floors = [figures.floor_seconds(r) / figures.subject(r)["timing"]["seconds"] for r in group]
+        compiles = [figures.subject(r).get("own_compile_seconds", 0) for r in group]
+        yield [
+            name,
+            str(len(group)),
+            ratio(figures.scores(group, figures.FASTEST)[0]),
+            ratio(min(map(figures.worst_speedup, group))),
+            f"{statistics.median(filter(None, floors)):.0%}" if any(floors) else "",
+            duration(statistics.median(compiles) or None),
+        ]
+
+
 def print_summary(console: Console, results: list[Result]) -> None:
     levels = sorted({result["level"] for result in results} - {""})
     groups = {level: [r for r in results if r["level"] == level] for level in levels}
-    rows = []
+    rows, peers = [], figures.peers(results)
     for level, group in (groups | {"all": results}).items():
         right = sum(not figures.failed(result) for result in group)
-        for peer in figures.peers(results):
+        for peer in peers + [figures.FASTEST] * (len(peers) > 1):
             mean, *fast = figures.scores(group, peer)
             rows.append(
                 [level, peer, f"{right}/{len(group)}", ratio(mean), *map("{:.0%}".format, fast)]
@@ -149,6 +170,8 @@ def print_summary(console: Console, results: list[Result]) -> None:
         table(["level", "against", "right", "geometric mean", "fast_1", "fast_2"], rows, 2)
     )
     if len(results) > WORST_ROWS:
+        headers = ["class", "problems", "over the fastest peer", "least", "median of floor"]
+        console.print(table([*headers, "median own compile"], class_rows(results)))
         worst = sorted(results, key=figures.worst_speedup)[:WORST_ROWS]
         rows = [[title(r), ratio(figures.worst_speedup(r) or None) or "no time"] for r in worst]
         console.print(table(["worst rows", "against the fastest peer"], rows))
