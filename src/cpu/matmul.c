@@ -2,9 +2,15 @@
 
 enum { MOST_TAPS = 128 };
 
+/* Where sizes vary, the layout alone decides, so that short extents need no binary of their own. */
+double runs_cost(const Scheduler *s, Node *node, Runs runs) {
+    const bool by_layout = s->graph->sizes_vary && runs.length > 1 && !runs.outer.count;
+    return by_layout ? lane_fit(s->emitter, node, runs.inner).cost : runs.cost;
+}
+
 static Reading reading_of(const Scheduler *s, Node *node, Axes own, Axes k) {
     const Runs along_k = runs_in_order(s, node, k), along_own = runs_in_order(s, node, own);
-    if (own.count == 0 || along_k.cost < along_own.cost)
+    if (own.count == 0 || runs_cost(s, node, along_k) < runs_cost(s, node, along_own))
         return (Reading){node, true, own, {0}, along_k};
     return (Reading){node, false, k, {0}, along_own};
 }

@@ -23,6 +23,9 @@ typedef struct Matmul {
     int64_t batches, m, n, k;
 } Matmul;
 
+/* As in lane_fit, a null `node` stands for the store. */
+double runs_cost(const Scheduler *s, Node *node, Runs runs);
+
 Matmul matmul_of(const Scheduler *s, Product product, bool c_along_m);
 
 void emit_operand(const Scheduler *s, const char *name, const Matmul *p, Reading reading);

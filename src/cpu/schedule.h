@@ -46,6 +46,13 @@ const char *cpu_objection(const void *target, Plan *plan, const Kernel *kernel);
 bool cpu_schedule_winograd(Scheduler *s);
 bool cpu_schedule_convolution(Scheduler *s); /* The same for a direct convolution. */
 
+/* Whether the contraction's operands are bfloat16, which the target multiplies two at a time. */
+bool may_multiply_pairs(const Scheduler *s);
+
+static inline bool convolves_in_pairs(const Scheduler *s, int64_t channels) {
+    return channels > 2 && channels % 2 == 0 && may_multiply_pairs(s);
+}
+
 typedef struct Constant {
     const char *name;
     int64_t value;

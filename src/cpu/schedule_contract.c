@@ -12,8 +12,11 @@ enum {
 static bool suits_thin(const Scheduler *s, const Matmul *p) {
     const bool b_is_regular = p->b.along_k ? p->b.runs.length == p->k
                                            : p->b.runs.length >= 2LL * s->lanes && !p->b.taps.count;
-    return p->m <= THIN_ROWS && p->k >= THIN_DEPTH && p->m * p->k <= THIN_A_FLOATS &&
-           p->n >= s->lanes && b_is_regular;
+    /* This template multiplies floats, so pairs overtake it sooner. */
+    const bool pairs = may_multiply_pairs(s) && p->b.along_k && !s->graph->sizes_vary;
+    const int64_t most = pairs ? THIN_ROWS / 2 : THIN_ROWS;
+    return p->m <= most && p->k >= THIN_DEPTH && p->m * p->k <= THIN_A_FLOATS && p->n >= s->lanes &&
+           b_is_regular;
 }
 
 static void schedule_thin(Scheduler *s, const Matmul *p) {
@@ -57,8 +60,11 @@ static bool schedule_matmul(Scheduler *s) {
     const Product product = contraction_as_product(s->kernel->work);
     const Matmul straight = matmul_of(s, product, false);
     const Matmul swapped = matmul_of(s, product_transposed(product), false);
-    const Matmul *wide = straight.m <= straight.n ? &straight : &swapped;
-    const Matmul *stored = straight.c.cost <= swapped.c.cost ? &straight : &swapped;
+    const Matmul *stored =
+        runs_cost(s, NULL, straight.c) <= runs_cost(s, NULL, swapped.c) ? &straight : &swapped;
+    /* Where sizes vary, only a vector is worth another orientation, and so another binary. */
+    const bool settled = s->graph->sizes_vary && straight.m > 1 && straight.n > 1;
+    const Matmul *wide = settled ? stored : straight.m <= straight.n ? &straight : &swapped;
     /* A deep product can afford to scatter its results. */
     const bool deep = stored->k >= 256;
     /* Weights that are packed once suit any number of rows. */
@@ -66,7 +72,7 @@ static bool schedule_matmul(Scheduler *s) {
                         plan_is_frozen(s->emitter->schedule->plan, wide->b.node);
     if (!frozen && suits_thin(s, wide) && (wide == stored || wide->m <= 4 || deep))
         schedule_thin(s, wide);
-    else if (!frozen && (wide->m == 1 || wide->n * wide->m < s->lanes))
+    else if (!frozen && !settled && (wide->m == 1 || wide->n * wide->m < s->lanes))
         return false; /* Nothing that is packed would be used twice. */
     else
         schedule_packed(s, stored == &straight ? product : product_transposed(product), stored);

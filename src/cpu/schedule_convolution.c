@@ -23,6 +23,7 @@ typedef struct Direct {
     int64_t planes[SIDES], halo[SIDES];
     Node *patch;
     bool along_channels, channels_inside, depthwise;
+    bool pairs; /* Then c.channels counts pairs of bfloat16. */
     /* A depthwise convolution along channels has one group, whose filters are the groups. */
     Axes group_axes, filter_axes, channel_axes;
     int64_t groups, filters;
@@ -227,7 +228,7 @@ static void emit_filters(const Scheduler *s, const Direct *d, int buffer, bool p
     const Stencil *c = &d->c;
     CONSTANTS(s, {"GROUPS", d->groups}, {"FILTERS", d->filters}, {"CHANNELS", c->channels},
               {"TAPS", c->taps}, {"PHASES", c->phases}, {"PANEL", d->panel},
-              {"PACKS_FILTERS", packs});
+              {"PACKS_FILTERS", packs}, {"PAIRS", d->pairs});
     (packs ? emit_scratch : emit_prepared)(s->emitter, "PACKED_FILTERS", buffer);
     if (!packs)
         return;
@@ -363,6 +364,8 @@ bool cpu_schedule_convolution(Scheduler *s) {
     choose_planes(s, &d);
     if (plane_count(&d) == c->taps && c->side[SIDE_X].stride > LONGEST_STRIDE)
         return false;
+    d.pairs = convolves_in_pairs(s, c->channels);
+    d.c.channels /= 1 + d.pairs;
     choose_lanes(s, &d);
     if (!d.along_channels && needs_no_staging(s, &d))
         return false;

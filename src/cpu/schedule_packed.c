@@ -7,6 +7,7 @@ enum {
     USUAL_ROWS = 48, /* The usual tile is the best for these. */
     USUAL_VECTORS = 8,
     FEW_VECTORS = 6, /* Columns that may be worth a tile of their own shape. */
+    SUMS_IN_FLIGHT_FOR_PAIRS = 12,
     EDGE_ROWS_IF_VARYING = 2,
     DEEPEST_BLOCK = 1024,
     DEEPEST_NARROW_BLOCK = 4096,
@@ -20,7 +21,9 @@ enum {
     L1_BLOCK_FLOATS = 4096,
     SHORT_EPILOGUE_COST = 8,
     SPLIT_DEPTH = 4096,
-    CACHED_WORDS = 4096, /* An operand this small is not worth fetching ahead. */
+    FEW_OUTPUTS = 4096,    /* So few that splitting is worth a binary even where sizes vary. */
+    EXACT_PRODUCTS = 4096, /* Up to so many, eager too keeps subnormal bfloat16 numbers. */
+    CACHED_WORDS = 4096,   /* An operand this small is not worth fetching ahead. */
     STRETCH = LINE_FLOATS,
 };
 
@@ -43,11 +46,16 @@ static bool widens_bf16(const Node *node) {
     return node->kind == NODE_MAP && node->op == OP_CAST && node->args[0]->dtype == BF16;
 }
 
-static bool comes_in_pairs(const Scheduler *s, Reading reading) {
-    const bool splits_a_pair =
-        reading.along_k && reading.runs.outer.count && reading.runs.length % 2;
-    return !splits_a_pair &&
-           widens_bf16(beneath_views(s->emitter->schedule->plan, reading.node, true));
+bool may_multiply_pairs(const Scheduler *s) {
+    const Node *a = s->kernel->work->args[CONTRACT_A], *b = s->kernel->work->args[CONTRACT_B];
+    const Plan *plan = s->emitter->schedule->plan;
+    return s->target->isa->bf16_pairs &&
+           (s->graph->sizes_vary || node_elements(a) > EXACT_PRODUCTS) &&
+           widens_bf16(beneath_views(plan, a, true)) && widens_bf16(beneath_views(plan, b, true));
+}
+
+static bool splits_pairs(Reading reading) {
+    return reading.along_k && reading.runs.outer.count && reading.runs.length % 2;
 }
 
 /* Whether it lies in memory as evenly spaced lines of words along k. */
@@ -68,8 +76,7 @@ static bool is_matrix(const Scheduler *s, const Matmul *p, Reading reading, bool
 }
 
 static Feeding feeding_of(const Scheduler *s, const Matmul *p) {
-    const bool pairs =
-        s->target->isa->bf16_pairs && comes_in_pairs(s, p->a) && comes_in_pairs(s, p->b);
+    const bool pairs = may_multiply_pairs(s) && !splits_pairs(p->a) && !splits_pairs(p->b);
     return (Feeding){pairs, is_matrix(s, p, p->a, pairs), is_matrix(s, p, p->b, pairs),
                      plan_is_frozen(s->emitter->schedule->plan, p->b.node) &&
                          !plan_is_frozen(s->emitter->schedule->plan, p->a.node),
@@ -87,7 +94,7 @@ double packed_cost(const Scheduler *s, const Matmul *p) {
     const double m = (double)p->m, k = (double)f.k, vectors = (double)ceil_div(p->n, s->lanes);
     const double for_a = f.a_is_matrix ? 0 : packing_cycles(s, p->a, false);
     const double for_b = f.b_is_frozen ? 0 : packing_cycles(s, p->b, true);
-    return m * k * fmax(vectors, 1.125) / 2 + for_a * m * k / s->lanes + for_b * k * vectors +
+    return m * k * fmax(vectors, 1.05) / 2 + for_a * m * k / s->lanes + for_b * k * vectors +
            (p->c_along_m ? turning : 0) * m * vectors;
 }
 
@@ -104,6 +111,8 @@ static void choose_tiles(const Scheduler *s, const Matmul *p, const Feeding *f, 
     b->tile =
         best_tile(s, varies || f->b_is_frozen || p->m > STRIP_ROWS ? USUAL_ROWS : p->m,
                   varies || vectors > FEW_VECTORS ? (int64_t)USUAL_VECTORS * s->lanes : p->n, true);
+    if (f->pairs && b->tile.vectors == 1)
+        b->tile.rows = SUMS_IN_FLIGHT_FOR_PAIRS;
     b->edge = varies ? (Tile){EDGE_ROWS_IF_VARYING, 1}
                      : (Tile){(int)((p->m - 1) % b->tile.rows) + 1,
                               (int)((vectors - 1) % b->tile.vectors) + 1};
@@ -165,8 +174,9 @@ static bool cut_tasks(const Matmul *p, Blocks *b) {
 
 /* With few outputs, threads that divided them would each read most of both operands. */
 static bool worth_splitting(const Scheduler *s, const Matmul *p, const Feeding *f) {
+    const int64_t most = s->graph->sizes_vary ? FEW_OUTPUTS : s->target->l2_bytes / 8;
     return s->threads > 1 && f->k >= SPLIT_DEPTH && f->k >= 8 * max_of(p->m, p->n) &&
-           p->batches < s->threads && p->m * p->n <= s->target->l2_bytes / 8;
+           p->batches < s->threads && p->m * p->n <= most;
 }
 
 /* Either a is packed again for each wide block of columns, or b for each block of `rows`. */

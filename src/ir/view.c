@@ -41,14 +41,15 @@ Node *ir_padded_view(Graph *graph, Node *x, Shape shape, const Affine *index, Sc
             composed[row] = affine_compose(&x->view[row], x->shape.rank, rows);
         return ir_padded_view(graph, x->args[0], shape, composed, x->value);
     }
-    return ir_intern(graph, &(Node){.kind = NODE_VIEW,
-                                    .dtype = x->dtype,
-                                    .shape = shape,
-                                    .arg_count = 1,
-                                    .args = &x,
-                                    .view = rows,
-                                    .padded = padded,
-                                    .value = padded ? fill : (Scalar){0}});
+    return ir_intern(
+        graph, &(Node){.kind = NODE_VIEW,
+                       .dtype = x->dtype,
+                       .shape = shape,
+                       .arg_count = 1,
+                       .args = &x,
+                       .view = rows,
+                       .padded = padded,
+                       .value = padded ? scalar_cast(fill, x->dtype, x->dtype) : (Scalar){0}});
 }
 
 Node *ir_view(Graph *graph, Node *x, Shape shape, const Affine *index) {

@@ -136,7 +136,7 @@ INLINE vu bf16_bits(vf x) {
 #define FROM_i32(raw) CONVERT(raw, i64)
 #define FROM_i64(raw) (raw)
 #define FROM_f16(raw) v_from_f16(raw)
-#define FROM_bf16(raw) (vf)(CONVERT(raw, u32) << 16)
+#define FROM_bf16(raw) v_from_bf16(raw)
 #define FROM_f32(raw) (raw)
 #define FROM_f64(raw) (raw)
 
@@ -147,7 +147,7 @@ INLINE vu bf16_bits(vf x) {
 #define TO_i32(x) CONVERT(x, i32)
 #define TO_i64(x) (x)
 #define TO_f16(x) v_to_f16(x)
-#define TO_bf16(x) CONVERT(bf16_bits(x) >> 16, bf16)
+#define TO_bf16(x) v_exact_bf16(x) /* Hooks round after every operation. */
 #define TO_f32(x) (x)
 #define TO_f64(x) (x)
 

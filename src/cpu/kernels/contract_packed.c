@@ -24,7 +24,7 @@
 
 /* Tasks with equal keys have the same rows of a, or the same columns of b. */
 typedef struct Task {
-    idx batch, part, a_key, b_key;
+    idx number, batch, part, a_key, b_key;
     Range rows, columns, depth_blocks;
 } Task;
 
@@ -33,7 +33,8 @@ INLINE Task task_at(const Args *args, idx number) {
     const idx parts = SPLIT ? PARTS : 1, whole = number / ROW_BLOCKS / COLUMN_BLOCKS;
     const idx row = (KEEPS_A ? number / COLUMN_BLOCKS : number) % ROW_BLOCKS;
     const idx column = (KEEPS_A ? number : number / ROW_BLOCKS) % COLUMN_BLOCKS;
-    return (Task){whole / parts,
+    return (Task){number,
+                  whole / parts,
                   whole % parts,
                   whole * ROW_BLOCKS + row,
                   whole * COLUMN_BLOCKS + column,
@@ -170,8 +171,7 @@ INLINE void multiply_some(Coming *coming, Factors factors, Sums sums, bool adds,
                 UNROLL
                 for (idx j = 0; j < vectors; j++) {
                     const vf b_value = v_load(factors.b + k * NR + j * LANES);
-                    tile.sums[i][j] = PAIRS ? v_fma_pairs(a_value, b_value, tile.sums[i][j])
-                                            : v_fma(a_value, b_value, tile.sums[i][j]);
+                    tile.sums[i][j] = v_fma_words(a_value, b_value, tile.sums[i][j]);
                 }
             }
         }
@@ -331,6 +331,10 @@ INLINE Range first_depths(const Args *args, Task task) {
     return block_of(task.depth_blocks.first, KC, K);
 }
 
+INLINE Range deeper(const Args *args, Block block) {
+    return (Range){block.depths.end, least(block.depths.end + KC, K)};
+}
+
 INLINE Sums sums_of_strip(const Args *args, const Worker *worker, Task task, idx row) {
 #if SPLIT
     return sums_at(sums_of_part(args, task.batch, task.part), row, task.columns.first);
@@ -340,55 +344,69 @@ INLINE Sums sums_of_strip(const Args *args, const Worker *worker, Task task, idx
 #endif
 }
 
-INLINE void run_task(const Args *args, Worker *worker, idx number, idx share_end) {
-    const Task task = task_at(args, number);
-    const Task next = A_IS_MATRIX ? task : task_at(args, number + 1);
-    const idx with_another_b = K > KC || KEEPS_A ? number + 1 : (task.b_key + 1) * ROW_BLOCKS;
-    const bool packs_a = !A_IS_MATRIX && !(KEEPS_A && worker->a_key == task.a_key);
-    worker->a_key = task.a_key;
+/* The block's panels. A thread fetches ahead only within the share that it is working on. */
+INLINE const float *provide_b(const Args *args, Worker *worker, Block block, idx share_end) {
+    const Task task = block.task;
+#if B_IS_FROZEN
+    float *const b = frozen_panel(args, task.batch, task.columns.first / NR, block.depths.first);
+#else
+    float *const b = worker->scratch + B_START;
+#endif
+    if (worker->b_key == task.b_key && worker->b_depth == block.depths.first)
+        return b;
+    worker->b_key = task.b_key, worker->b_depth = block.depths.first;
+    if (!B_IS_FROZEN)
+        pack_b(args, task.batch, block.depths, task.columns, (Panels){b, NR, NR, PANEL_FLOATS});
+    const idx with_another_b = K > KC || KEEPS_A ? task.number + 1 : (task.b_key + 1) * ROW_BLOCKS;
+    if (K > KC && !block.is_last) {
+        worker->coming.b = b_stream(args, task.batch, deeper(args, block), task.columns);
+    } else if (with_another_b < share_end) {
+        const Task next = task_at(args, with_another_b);
+        worker->coming.b = b_stream(args, next.batch, first_depths(args, next), next.columns);
+    }
+    return b;
+}
+
+/* The block's `rows` of a. */
+INLINE const char *provide_a(const Args *args, Worker *worker, Block block, Range rows,
+                             idx share_end) {
+    Task task = block.task;
+    Range depths = block.depths;
+    if (A_IS_MATRIX)
+        return locate(args, load_a, task.batch, rows.first, depths.first);
+    float *const a =
+        worker->scratch + (KEEPS_A ? (rows.first - task.rows.first) * A_STRIDE + depths.first : 0);
+    if (KEEPS_A && worker->a_key == task.a_key)
+        return (const char *)a;
+    pack_a(args, a, task.batch, rows, depths);
+    if (rows.end < task.rows.end) {
+        task.rows.first = rows.end;
+    } else if (K > KC && !block.is_last) {
+        depths = deeper(args, block);
+    } else if (!KEEPS_A && task.number + 1 < share_end) {
+        task = task_at(args, task.number + 1);
+        depths = first_depths(args, task);
+    } else {
+        return (const char *)a;
+    }
+    worker->coming.a =
+        stream_of(a_source(args, task.batch, strip_from(task.rows.first, task), depths));
+    return (const char *)a;
+}
+
+INLINE void run_task(const Args *args, Worker *worker, Task task, idx share_end) {
     for (idx i = task.depth_blocks.first; i < task.depth_blocks.end; i++) {
         const Block block = {task, block_of(i, KC, K), i > task.depth_blocks.first,
                              i + 1 == task.depth_blocks.end};
-        const Range depths = block.depths, deeper = block_of(i + 1, KC, K);
-#if B_IS_FROZEN
-        float *const b = frozen_panel(args, task.batch, task.columns.first / NR, depths.first);
-#else
-        float *const b = worker->scratch + B_START;
-#endif
-        if (worker->b_key != task.b_key || worker->b_depth != i) {
-            worker->b_key = task.b_key, worker->b_depth = i;
-            if (!B_IS_FROZEN)
-                pack_b(args, task.batch, depths, task.columns, (Panels){b, NR, NR, PANEL_FLOATS});
-            if (!block.is_last) {
-                worker->coming.b = b_stream(args, task.batch, deeper, task.columns);
-            } else if (with_another_b < share_end) {
-                const Task ahead = task_at(args, with_another_b);
-                worker->coming.b =
-                    b_stream(args, ahead.batch, first_depths(args, ahead), ahead.columns);
-            }
-        }
+        const float *const b = provide_b(args, worker, block, share_end);
         for (idx row = task.rows.first; row < task.rows.end; row += MC) {
             const Range rows = strip_from(row, task);
-            float *const packed =
-                worker->scratch + (KEEPS_A ? (row - task.rows.first) * A_STRIDE + depths.first : 0);
-            if (packs_a) {
-                pack_a(args, packed, task.batch, rows, depths);
-                if (rows.end < task.rows.end || !block.is_last)
-                    worker->coming.a = stream_of(a_source(
-                        args, task.batch,
-                        strip_from(rows.end < task.rows.end ? rows.end : task.rows.first, task),
-                        rows.end < task.rows.end ? depths : deeper));
-                else if (number + 1 < share_end && !KEEPS_A)
-                    worker->coming.a =
-                        stream_of(a_source(args, next.batch, strip_from(next.rows.first, next),
-                                           first_depths(args, next)));
-            }
-            const char *const a = A_IS_MATRIX ? locate(args, load_a, task.batch, row, depths.first)
-                                              : (const char *)packed;
-            multiply_strip(args, &worker->coming, block, rows, a, b,
+            multiply_strip(args, &worker->coming, block, rows,
+                           provide_a(args, worker, block, rows, share_end), b,
                            sums_of_strip(args, worker, task, row));
         }
     }
+    worker->a_key = task.a_key;
 }
 
 INLINE void run(const Args *args, const Team *team) {
@@ -396,7 +414,7 @@ INLINE void run(const Args *args, const Team *team) {
         return;
     Worker worker = {OWN_SCRATCH(team), -1, -1, -1, {.args = *args}};
     FOR_CLAIMED (number, team, TASKS, TASKS_PER_CLAIM)
-        run_task(args, &worker, number, claim.share_end);
+        run_task(args, &worker, task_at(args, number), claim.share_end);
 #if SPLIT
     wait_for(team);
     add_parts(args, team);

@@ -92,19 +92,30 @@ INLINE void stage_line(const Args *args, const Task *task, float *patch, idx pla
         (CHANNELS_INSIDE ? (strip * PITCH + line) * PIXEL_STEP : strip * PATCH_AREA + line * PITCH);
     NO_UNROLL
     for (idx at = 0; at < length; at += LANES) {
-        vf pixels;
-        if (CHANNELS_INSIDE)
-            load_image(args, task->image, task->group, plane, task->rows.first + strip,
-                       task->columns.first + line, channel + at,
-                       lanes_from(channel + at, DEPTHWISE ? FILTERS : CHANNELS), (float *)&pixels);
-        else if (at + LANES <= length)
-            load_image(args, task->image, task->group, plane, task->rows.first + line,
-                       task->columns.first + at, strip, ALL_LANES, (float *)&pixels);
-        else
-            load_image(args, task->image, task->group, plane, task->rows.first + line,
-                       task->columns.first + at, strip, lanes_below(length - at), (float *)&pixels);
+        vf pixels[PER_WORD];
+        UNROLL
+        for (idx i = 0; i < PER_WORD; i++) {
+            const idx first = (channel + at) * PER_WORD + i * LANES;
+            if (CHANNELS_INSIDE)
+                load_image(args, task->image, task->group, plane, task->rows.first + strip,
+                           task->columns.first + line, first,
+                           PAIRS ? lanes_below(CHANNELS * 2LL - first)
+                                 : lanes_from(first, DEPTHWISE ? FILTERS : CHANNELS),
+                           (float *)&pixels[i]);
+            else if (at + LANES <= length)
+                load_image(args, task->image, task->group, plane, task->rows.first + line,
+                           task->columns.first + at, strip * PER_WORD + i, ALL_LANES,
+                           (float *)&pixels[i]);
+            else
+                load_image(args, task->image, task->group, plane, task->rows.first + line,
+                           task->columns.first + at, strip * PER_WORD + i, lanes_below(length - at),
+                           (float *)&pixels[i]);
+        }
+        if (PAIRS && !is_prefetching(args))
+            pixels[0] =
+                (CHANNELS_INSIDE ? neighbours_as_pairs : as_pairs)(pixels[0], pixels[PER_WORD - 1]);
         if (!is_prefetching(args))
-            v_store(to + at, pixels);
+            v_store(to + at, pixels[0]);
     }
 }
 

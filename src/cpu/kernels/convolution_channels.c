@@ -31,7 +31,7 @@ INLINE void add_taps(Tile *tile, const Tap *taps, idx count, const float *const 
             UNROLL
             for (idx i = 0; i < MR; i++) {
                 if (!DEPTHWISE)
-                    add_to_row(tile, (int)i, v_splat(pixels[i][offset]), weights);
+                    add_to_row(tile, (int)i, v_splat_word(&pixels[i][offset]), weights);
                 UNROLL
                 for (idx j = 0; j < (DEPTHWISE ? NR_VECTORS : 0); j++)
                     tile->sums[i][j] = v_fma(v_load(pixels[i] + offset + j * LANES),

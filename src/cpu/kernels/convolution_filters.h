@@ -1,22 +1,28 @@
 /* A direct convolution's filters, packed as [group][phase][panel][tap][channel][PANEL]. A panel is
- * the filters of one tile, or in a DEPTHWISE convolution its groups. */
+ * the filters of one tile, or in a DEPTHWISE convolution its groups. CHANNELS counts words. */
 #ifndef BALUN_CPU_KERNELS_CONVOLUTION_FILTERS_H
 #define BALUN_CPU_KERNELS_CONVOLUTION_FILTERS_H
 
 #include "cpu/kernels/pack.h"
+#include "cpu/kernels/words.h"
 
 #define PANELS blocks_in(FILTERS, PANEL)
-#define DEPTH ((idx)TAPS * CHANNELS)
+#define DEPTH ((idx)TAPS * CHANNELS * PER_WORD)
 
 INLINE float *filter_panel(const Args *args, idx group, idx phase, idx panel) {
-    return (float *)PACKED_FILTERS + ((group * PHASES + phase) * PANELS + panel) * DEPTH * PANEL;
+    return (float *)PACKED_FILTERS +
+           ((group * PHASES + phase) * PANELS + panel) * TAPS * CHANNELS * PANEL;
 }
 
 #if PACKS_FILTERS
 /* The hook's k counts through the taps and channels in the order that memory has them. */
 INLINE void put_weights(float *panel, idx k, idx column, vf weights) {
-    const idx row = TAPS_INSIDE ? k % TAPS * CHANNELS + k / TAPS : k;
-    v_store_lanes(panel + row * PANEL + column, weights, lanes_from(column, PANEL));
+    const idx row = TAPS_INSIDE ? k % TAPS * CHANNELS * PER_WORD + k / TAPS : k;
+    float *const to = panel + row / PER_WORD * PANEL + column;
+    const lanes_t live = lanes_from(column, PANEL);
+    if (PAIRS && row % 2) /* The other half came earlier, in either order. */
+        weights = as_pairs(v_load_lanes(to, live), weights);
+    v_store_lanes(to, weights, live);
 }
 
 INLINE void pack_panel(const Args *args, idx group, idx phase, idx panel) {

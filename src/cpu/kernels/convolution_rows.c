@@ -19,7 +19,7 @@ MICROKERNEL void convolve_tile(float *sums, const Taps *taps, const float *patch
         for (idx channel = 0; channel < CHANNELS; channel++, pixels += channel_step) {
             UNROLL
             for (int i = 0; i < MR; i++)
-                add_to_row(&tile, i, v_splat(weights[channel * MR + i]), pixels);
+                add_to_row(&tile, i, v_splat_word(&weights[channel * MR + i]), pixels);
         }
     }
     UNROLL

@@ -2,7 +2,7 @@
 #ifndef BALUN_CPU_KERNELS_MICROKERNEL_H
 #define BALUN_CPU_KERNELS_MICROKERNEL_H
 
-#include "cpu/kernels/prelude.h"
+#include "cpu/kernels/words.h"
 
 #define NR ((idx)NR_VECTORS * LANES)
 
@@ -22,7 +22,7 @@ INLINE void clear_tile(Tile *tile) {
 INLINE void add_to_row(Tile *tile, int i, vf a_value, const float *b_row) {
     UNROLL
     for (idx j = 0; j < NR_VECTORS; j++)
-        tile->sums[i][j] = v_fma(a_value, v_load(b_row + j * LANES), tile->sums[i][j]);
+        tile->sums[i][j] = v_fma_words(a_value, v_load(b_row + j * LANES), tile->sums[i][j]);
 }
 
 INLINE void write_part_of_tile(float *c, idx c_stride, bool adds, const Tile *tile, int rows,

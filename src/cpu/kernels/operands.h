@@ -1,12 +1,11 @@
-/* A packed product's operands as 32-bit words, which is all that packing knows of them. A word is a
- * float or, with PAIRS, the bfloat16 values at two neighbouring k. K and the runs along k count
- * words; DEPTH counts values. */
+/* A packed product's operands as words, which is all that packing knows of them. K and the runs
+ * along k count words; DEPTH counts values. */
 #ifndef BALUN_CPU_KERNELS_OPERANDS_H
 #define BALUN_CPU_KERNELS_OPERANDS_H
 
 #include "cpu/kernels/pack.h"
+#include "cpu/kernels/words.h"
 
-#define PER_WORD (PAIRS ? 2 : 1)
 #define ODD_DEPTH (DEPTH & 1)
 
 /* Spares the division where there is only one run. */
@@ -32,7 +31,7 @@ INLINE void load_words(const Args *args, LoadHook *load, bool along_k, idx batch
             first = v_where(lanes_as_mask(first_live), first, v_splat(0));
             second = v_where(lanes_as_mask(second_live), second, v_splat(0));
         }
-        v_store(result, as_pairs(v_unzip(first, second, 0), v_unzip(first, second, 1)));
+        v_store(result, neighbours_as_pairs(first, second));
     } else {
         load(args, batch, 2 * group, 0, run, at, live, (float *)&first);
         if (!ODD_DEPTH || 2 * group + 1 < DEPTH)

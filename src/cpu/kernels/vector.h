@@ -405,6 +405,28 @@ INLINE Halves v_to_f16(vf x) {
     return halves;
 }
 
+/* Left to itself, GCC converts these half a vector at a time. */
+INLINE vf v_from_bf16(Halves halves) {
+    vu wide;
+#if AVX512 || AVX2
+    __asm__("vpmovzxwd %1, %0" : "=v"(wide) : "v"(halves));
+#else
+    wide = __builtin_convertvector(halves, vu);
+#endif
+    return (vf)(wide << 16);
+}
+
+/* For values that bfloat16 holds exactly. */
+INLINE Halves v_exact_bf16(vf x) {
+    Halves halves;
+#if AVX512
+    __asm__("vpmovdw %1, %0" : "=v"(halves) : "v"((vu)x >> 16));
+#else
+    halves = __builtin_convertvector((vu)x >> 16, Halves);
+#endif
+    return halves;
+}
+
 /* LANES doubles, as two registers. Compilers keep a whole vd in memory too readily. */
 typedef VECTOR_OF(double, LANES / 2) HalfDoubles;
 typedef struct Doubles {

@@ -1,0 +1,46 @@
+"""Products and convolutions of awkward layouts. Small integers make every type's answer exact."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+
+def integers(*shape, dtype):
+    return torch.randint(-2, 3, shape).to(dtype)
+
+
+def products(a, w, heads, image):
+    return (
+        a[:, 1:67] @ w[:, 3:69].T,  # Pairs of bfloat16 that start at odd places.
+        a[::2, :64] @ w[:, :64].T,
+        a[:1].expand(20, 70) @ w.T,
+        a.flip(0) @ w.T.flip(0),
+        a[:, :1].expand(33, 70) @ w.T,
+        heads.transpose(1, 2).flatten(2) @ w[:, :48].T,
+        torch.einsum("nchw,oc->nohw", image, w[:, :10]),
+    )
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_operands_are_read_where_they_lie(dtype):
+    shapes = (33, 70), (100, 70), (2, 3, 11, 16), (3, 10, 7, 7)
+    inputs = [integers(*shape, dtype=dtype) for shape in shapes]
+    compiled = torch.compile(products, backend="balun", options={"strict": True})
+    torch.testing.assert_close(compiled(*inputs), products(*inputs), rtol=0, atol=0)
+
+
+def convolutions(image, last, filters):
+    return (
+        F.conv2d(image, filters, padding=1),
+        F.conv2d(image, filters[:6, :20], stride=2, groups=2),
+        F.conv2d(last, filters.contiguous(memory_format=torch.channels_last), padding=1),
+        F.conv_transpose2d(last, filters[:40], stride=2),
+    )
+
+
+def test_bfloat16_convolutions():
+    image, filters = (integers(*s, dtype=torch.bfloat16) for s in [(2, 40, 9, 35), (48, 40, 3, 3)])
+    inputs = image, image.contiguous(memory_format=torch.channels_last), filters
+    compiled = torch.compile(convolutions, backend="balun", options={"strict": True})
+    exact = [y.bfloat16() for y in convolutions(*(x.float() for x in inputs))]
+    torch.testing.assert_close(compiled(*inputs), exact, rtol=0, atol=0)
