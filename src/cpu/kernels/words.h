@@ -10,10 +10,6 @@
 #endif
 #define PER_WORD (PAIRS ? 2 : 1)
 
-INLINE vf as_pairs(vf low, vf high) {
-    return (vf)((vu)low >> 16 | (vu)high);
-}
-
 /* Of the lanes of `first` followed by `second`. */
 INLINE vf neighbours_as_pairs(vf first, vf second) {
     return as_pairs(v_unzip(first, second, 0), v_unzip(first, second, 1));
