@@ -45,6 +45,8 @@ FORMS: dict[Any, str] = {
 PLACEMENT = {"device", "layout", "memory_format", "non_blocking", "pin_memory"}
 OURS = ("aten.", "balun.", "prims.fma.")  # How operators that the C library may know begin.
 UPDATE = torch.ops.aten.copy_.default
+STRIDED_READ = torch.ops.aten.as_strided.default
+STRIDED_WRITE = torch.ops.aten.as_strided_scatter.default
 
 
 class TensorType(NamedTuple):
@@ -93,31 +95,32 @@ def literal(value: Any, refer: Callable[[fx.Node], str]) -> str:
     raise _core.Unsupported(f"it has an argument of type {type(value).__name__}")
 
 
-def only_restrides(node: fx.Node) -> bool:
-    """Whether it is an as_strided that moves no element, as ends an adaptive average pool."""
-    if node.target is not torch.ops.aten.as_strided.default:
+def is_row_major(value: torch.Tensor) -> bool:
+    """At every size, with no guard."""
+    step = 1
+    for size, stride in zip(value.shape[::-1], value.stride()[::-1], strict=True):
+        if not (statically_known_true(size == 1) or statically_known_true(stride == step)):
+            return False
+        step *= size
+    return statically_known_true(value.storage_offset() == 0)
+
+
+def only_reshapes(view: fx.Node) -> bool:
+    """Whether as_strided reads all of a fresh tensor in order. Global pools of channels-last images
+    use it to choose the strides of axes of size 1."""
+    base = view.all_input_nodes[0]
+    if not isinstance(base.target, OpOverload) or base.target.is_view:
         return False
-    old, new = (
-        (
-            x.storage_offset(),
-            [
-                (n, 0 if statically_known_true(n == 1) else s)
-                for n, s in zip(x.shape, x.stride(), strict=True)
-            ],
-        )
-        for x in (node.all_input_nodes[0].meta["val"], node.meta["val"])
-    )
-    return len(old[1]) == len(new[1]) and all(
-        statically_known_true(a == b)
-        for a, b in zip(tree_leaves(old), tree_leaves(new), strict=True)
-    )
+    whole, part = base.meta["val"], view.meta["val"]
+    if view.target is STRIDED_WRITE:
+        part = whole.as_strided(*fx.node.map_arg(view.args[2:], lambda size: size.meta["val"]))
+    same_size = statically_known_true(whole.numel() == part.numel())
+    return same_size and is_row_major(whole) and is_row_major(part)
 
 
 def statement(node: fx.Node, name: str, refer: Callable[[fx.Node], str]) -> str:
     """The line that defines ``name`` as ``node``. ``refer`` spells the nodes that it uses."""
     target = node.target
-    if only_restrides(node):
-        return f"{name} = alias({refer(node.all_input_nodes[0])})"
     if target is torch.sym_sum:
         terms = [literal(term, refer) for term in tree_leaves(node.args)]
         return f"{name} = {' + '.join(terms)}"
@@ -128,6 +131,10 @@ def statement(node: fx.Node, name: str, refer: Callable[[fx.Node], str]) -> str:
     arguments = [literal(argument, refer) for argument in node.args]
     if target is UPDATE:
         return f"update {arguments[0]} = {arguments[1]}"
+    if target is STRIDED_READ and only_reshapes(node):
+        return f"{name} = view({arguments[0]}, {arguments[1]})"
+    if target is STRIDED_WRITE and only_reshapes(node) and node.meta["val"].dim() == 1:
+        return f"{name} = copy({arguments[0]}, view({arguments[1]}, [-1]))"
     if target in FORMS:
         return f"{name} = {FORMS[target].format(*arguments)}"
     for keyword, value in node.kwargs.items():

@@ -42,8 +42,9 @@ void cpu_schedule_attention(Scheduler *s);
 /* A Judge's objection, whose context is a Target. */
 const char *cpu_objection(const void *target, Plan *plan, const Kernel *kernel);
 
-/* False, with nothing emitted, if the contraction does not suit Winograd's algorithm. */
+/* False, with nothing emitted, if the contraction does not suit that kernel. */
 bool cpu_schedule_winograd(Scheduler *s);
+bool cpu_schedule_filter_gradient(Scheduler *s);
 bool cpu_schedule_convolution(Scheduler *s); /* The same for a direct convolution. */
 
 /* Whether the contraction's operands are bfloat16, which the target multiplies two at a time. */

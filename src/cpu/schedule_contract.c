@@ -83,8 +83,8 @@ void cpu_schedule_contract(Scheduler *s) {
     const Node *contraction = s->kernel->work;
     choose_threads(s, (double)node_elements(contraction->args[CONTRACT_A]) / s->lanes / 2 +
                           (double)node_elements(contraction) / s->lanes * store_cost(s));
-    if (contraction->dtype == F32 &&
-        (cpu_schedule_winograd(s) || cpu_schedule_convolution(s) || schedule_matmul(s)))
+    if (contraction->dtype == F32 && (cpu_schedule_filter_gradient(s) || cpu_schedule_winograd(s) ||
+                                      cpu_schedule_convolution(s) || schedule_matmul(s)))
         return;
     Schedule *schedule = s->emitter->schedule;
     const Kernel products = kernel_as_reduce(schedule->plan, s->kernel);

@@ -19,8 +19,11 @@ void cpu_schedule_scatter(Scheduler *s) {
     bool shared = true;
     for (int i = 0; i < across.inner.count; i++)
         shared &= !node_varies_along(index, across.inner.axis[i]);
-    const double cost_across = across.cost + runs_in_order(s, NULL, across.inner).cost;
-    const bool along = !last || writes.cost + runs_in_order(s, NULL, AXES(last)).cost < cost_across;
+    const double singly = (double)node_elements(values) * (LANE_COST + load_cost(s, index));
+    const double cost_across =
+        across.cost + runs_in_order(s, NULL, across.inner).cost + (shared ? 0 : singly);
+    const bool along =
+        !last || writes.cost + runs_in_order(s, NULL, AXES(last)).cost + singly < cost_across;
     if (along) {
         across = (Runs){others, .length = 1};
         writes = runs_in_order(s, index, writes.inner);

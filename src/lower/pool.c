@@ -135,7 +135,8 @@ static Node *peak_tap(const Pool *pool, Node *windows, Node *peak) {
     Graph *g = pool->graph;
     const Axes axes = axes_range(pool->result.rank, windows->shape.rank);
     const int64_t taps = axes_extent(axes, &windows->shape);
-    const DType exact = taps < 1 << 23 ? F32 : I64; /* Kernels are quickest in float32. */
+    const int64_t plane = axes_extent(axes_range(pool->outer, pool->result.rank), &pool->x->shape);
+    const DType exact = max_of(taps, plane) < 1 << 21 ? F32 : F64; /* The quickest in kernels. */
     Affine row_major_tap = row_major(&windows->shape);
     for (int axis = 0; axis < pool->result.rank; axis++)
         row_major_tap.step[axis] = 0;
@@ -144,7 +145,7 @@ static Node *peak_tap(const Pool *pool, Node *windows, Node *peak) {
     Node *rank = where(g, ties, sub(g, like(g, tap, (double)taps - 1), tap), like(g, tap, -1));
     rank = where(g, is_nan(g, windows), plus(g, tap, (double)taps), rank);
     Node *best = plus(g, ir_reduce(g, REDUCE_MAX, rank, axes.count), (double)-taps);
-    return ir_cast(g, maximum(g, best, sub(g, like(g, best, -1), best)), I64);
+    return maximum(g, best, sub(g, like(g, best, -1), best));
 }
 
 /* Where each window's maximum lies in its row-major plane of the input. */
@@ -155,21 +156,28 @@ static Node *maximum_position(const Pool *pool, Node *tap) {
     for (int i = pool->spatial - 1; i >= 0; i--) {
         const Window *window = &pool->window[i];
         REQUIRE(window->dilation > 0);
-        Node *own_tap = ir_binary(g, OP_REM, tap, like(g, tap, (double)window->taps));
-        Node *origin =
-            times(g, positions(g, pool->result, pool->outer + i), (double)window->stride);
-        Node *element = plus(g, add(g, origin, times(g, own_tap, (double)window->dilation)),
-                             (double)-window->padding);
+        Node *outer_taps = i ? ir_unary(g, OP_FLOOR, over(g, tap, (double)window->taps)) : NULL;
+        Node *own_tap = i ? sub(g, tap, times(g, outer_taps, (double)window->taps)) : tap;
+        Node *start = ir_cast(g, pool->start[i], tap->dtype);
+        const Axes placed = AXES(pool->outer + i);
+        Node *origin = plus(g, times(g, ir_iota(g, window->count), (double)window->stride),
+                            (double)-window->padding);
+        Node *element = add(g, ir_spread(g, ir_cast(g, origin, tap->dtype), pool->result, placed),
+                            times(g, own_tap, (double)window->dilation));
         /* A window of -inf ties with its padding, and then the first real element is meant. */
-        Node *start = ir_spread(g, pool->start[i], pool->result, AXES(pool->outer + i));
-        Node *shifted = plus(g, start, (double)round_up(window->padding, window->dilation));
-        Node *wrapped = ir_binary(g, OP_REM, shifted, like(g, start, (double)window->dilation));
-        element = maximum(g, element, maximum(g, start, wrapped));
+        Node *shifted =
+            plus(g, pool->start[i], (double)round_up(window->padding, window->dilation));
+        Node *wrapped =
+            window->dilation == 1
+                ? like(g, start, 0)
+                : ir_binary(g, OP_REM, shifted, like(g, shifted, (double)window->dilation));
+        Node *first = maximum(g, start, ir_cast(g, wrapped, tap->dtype));
+        element = maximum(g, element, ir_spread(g, first, pool->result, placed));
         position = add(g, position, times(g, element, place));
         place *= (double)extent_of(pool, i);
-        tap = over(g, tap, (double)window->taps);
+        tap = outer_taps;
     }
-    return position;
+    return ir_cast(g, position, I64);
 }
 
 static Value maxima(const Call *call, const Pool *pool) {

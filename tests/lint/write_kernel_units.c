@@ -79,6 +79,10 @@ static void add_cpu_work(Case *c) {
                          0));
     }
     add_output(c, ir_scatter(graph, REDUCE_SUM, x, random_input(c, I64, x->shape), 1, 40));
+    const Shape windows = SHAPE(20, 300, 3, 298);
+    Node *slope = ir_spread(graph, input_of(c, SHAPE(20, 298), AXES(0, 1)), windows, AXES(0, 3));
+    Node *pixels = ir_view(graph, x, windows, (Affine[]){{0, {0, 1}}, {0, {0, 0, 1, 1}}});
+    add_output(c, ir_contract(graph, slope, pixels, 1, false));
     const Cell product = {.states = 1, .gates = 1, {ir_param(graph, 0)}, {ir_param(graph, 1)}};
     Node *state_and_weight[] = {x, strided_input(c, F32, x->shape, frozen)};
     add_output(c,

@@ -84,6 +84,11 @@ def test_pools():
     assert_same_gradients(POOLS, torch.randn(2, 3, 9, 8))
 
 
+def test_global_pool_of_a_channels_last_image():
+    x = torch.randn(2, 3, 4, 5).contiguous(memory_format=torch.channels_last)
+    assert_same_gradients([lambda x: F.adaptive_avg_pool2d(x, 1).flatten(1) * 2], x)
+
+
 def test_resampling_and_padding():
     forms = [
         partial(F.interpolate, scale_factor=2),
@@ -150,6 +155,32 @@ def small_network():
 
 def loss_of(model, x, y):
     return F.cross_entropy(model(x), y)
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_kernels_for_the_gradients_of_filters(layout):
+    forms = [  # Channels, filters, groups, taps, stride, padding, dilation.
+        (70, 20, 1, (3, 2), (1, 2), (1, 0), (1, 1)),
+        (6, 10, 2, (1, 3), (2, 1), (0, 2), (1, 2)),
+        (70, 70, 70, (3, 3), (2, 2), (1, 1), (1, 1)),
+    ]
+
+    def gradients(x, slope):
+        results = []
+        for channels, filters, groups, taps, *window in forms:
+            image, w = x[:, :channels], x.new_empty(filters, channels // groups, *taps)
+            y = F.conv2d(image, w, None, *window, groups)
+            own = slope[:, :filters, : y.shape[2], : y.shape[3]]
+            results.append(nn.grad.conv2d_weight(image, w.shape, own, *window, groups))
+        return results
+
+    x, slope = (torch.randn(3, 70, 9, 141).contiguous(memory_format=layout) for _ in range(2))
+    with balun.record() as recording:
+        got = compiled(gradients, reference=False)(x, slope)
+    [segment] = recording.segments
+    assert all("gradient" in k["launches"][0]["variant"] for k in segment.report["kernels"])
+    want = [y.float() for y in gradients(x.double(), slope.double())]
+    torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-3)
 
 
 def test_a_network_trains_through_kernels():
