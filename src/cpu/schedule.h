@@ -108,6 +108,13 @@ int store_cost(const Scheduler *s);
 /* How much more a hook costs with lanes along `axes` than if all its accesses were dense. */
 double gathering(const Scheduler *s, Node *node, Axes axes);
 
+/* The hook of kernels/weights.h. */
+typedef struct FilterAxes {
+    Axes groups, phases, filters, channels, taps;
+} FilterAxes;
+
+void emit_filter_hook(const Scheduler *s, Node *filter, FilterAxes axes);
+
 /* Axes cut in two, so that lanes along `inner` meet memory at a constant stride. */
 typedef struct Runs {
     Axes outer, inner;

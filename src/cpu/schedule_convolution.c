@@ -224,26 +224,31 @@ static void trim_tile(const Scheduler *s, Direct *d) {
     }
 }
 
-static void emit_filters(const Scheduler *s, const Direct *d, int buffer, bool packs) {
-    const Stencil *c = &d->c;
-    CONSTANTS(s, {"GROUPS", d->groups}, {"FILTERS", d->filters}, {"CHANNELS", c->channels},
-              {"TAPS", c->taps}, {"PHASES", c->phases}, {"PANEL", d->panel},
-              {"PACKS_FILTERS", packs}, {"PAIRS", d->pairs});
-    (packs ? emit_scratch : emit_prepared)(s->emitter, "PACKED_FILTERS", buffer);
-    if (!packs)
-        return;
-    const Axes taps_inside = axes_joined(c->channel_axes, c->tap_axes);
-    const bool inside = lane_fit(s->emitter, c->filter, taps_inside).regular;
-    const Axes k = inside ? taps_inside : axes_joined(c->tap_axes, c->channel_axes);
-    const bool along_k = lane_fit(s->emitter, c->filter, k).cost <
-                         lane_fit(s->emitter, c->filter, d->filter_axes).cost;
+void emit_filter_hook(const Scheduler *s, Node *filter, FilterAxes axes) {
+    const Axes taps_inside = axes_joined(axes.channels, axes.taps);
+    const Axes taps_outside = axes_joined(axes.taps, axes.channels);
+    const bool inside = lane_fit(s->emitter, filter, taps_inside).regular;
+    const Axes k = inside ? taps_inside : taps_outside;
+    const bool along_k = gathering(s, filter, k) < gathering(s, filter, axes.filters);
     CONSTANTS(s, {"TAPS_INSIDE", inside}, {"FILTERS_ALONG_K", along_k});
     const Frame frame = {
-        {{"group", d->group_axes}, {"phase", c->phase_axes}, {"filter", d->filter_axes}, {"k", k}},
+        {{"group", axes.groups}, {"phase", axes.phases}, {"filter", axes.filters}, {"k", k}},
         along_k ? 3 : 2,
         s->lanes,
         true};
-    emit_load_hook(s->emitter, "load_filter", c->filter, &frame);
+    emit_load_hook(s->emitter, "load_filter", filter, &frame);
+}
+
+static void emit_filters(const Scheduler *s, const Direct *d, int buffer, bool packs) {
+    const Stencil *c = &d->c;
+    SIZES(s, {"GROUPS", d->groups}, {"FILTERS", d->filters}, {"CHANNELS", c->channels});
+    CONSTANTS(s, {"TAPS", c->taps}, {"PHASES", c->phases}, {"PANEL", d->panel},
+              {"PACKS_FILTERS", packs}, {"PAIRS", d->pairs});
+    (packs ? emit_scratch : emit_prepared)(s->emitter, "PACKED_FILTERS", buffer);
+    if (packs)
+        emit_filter_hook(s, c->filter,
+                         (FilterAxes){d->group_axes, c->phase_axes, d->filter_axes, c->channel_axes,
+                                      c->tap_axes});
 }
 
 static void emit_sides(const Scheduler *s, const Direct *d) {
@@ -303,7 +308,7 @@ static void emit_prefetching(const Scheduler *s, const Direct *d) {
                           (d->channels_inside ? d->block_width + d->halo[SIDE_X] : d->c.channels);
     const int64_t tiles = tiles_in_block(s, d, d->tile) * d->task_panels * d->c.phases / x->phases;
     const bool next_row = d->block_height > 1 && (d->block_width < d->width || d->c.phases > 1);
-    CONSTANTS(s, {"PREFETCH_FILTERS", filter_bytes(d) > s->target->l2_bytes / 2});
+    SIZES(s, {"PREFETCH_FILTERS", filter_bytes(d) > s->target->l2_bytes / 2});
     ARGUMENTS(s, {"PREFETCHED_LINES", comes_from_memory(s, d->patch) ? ceil_div(lines, tiles) : 0},
               {"PREFETCH_OUTPUT", comes_from_memory(s, NULL)},
               {"ROWS_AHEAD", next_row ? ceil_div(OUTPUT_LEAD, d->block_width * x->phases) : 0},
@@ -318,13 +323,14 @@ static void emit_direct(const Scheduler *s, const Direct *d) {
                              : (d->tile.rows + (blocks_taps(d) ? BLOCKED_POSITIONS : 0)) * nr;
     const int64_t patch_offset = round_up(4 * sums + c->phases * (4 + 8 * c->taps), 64);
     CONSTANTS(s, {"MR", d->tile.rows}, {"NR_VECTORS", d->tile.vectors}, {"SUMS_FLOATS", sums},
-              {"PATCH_OFFSET", patch_offset}, {"BLOCK_TAPS", d->block_taps},
+              {"PATCH_OFFSET", patch_offset}, {"BLOCKS_TAPS", blocks_taps(d)},
               {"DEPTHWISE", d->depthwise}, {"CHANNELS_INSIDE", d->channels_inside},
               {"LIGHT_HOOK", store_cost(s) <= LIGHT_STORE_COST});
     ARGUMENTS(s, {"IMAGES", c->images}, {"HEIGHT", d->height}, {"WIDTH", d->width},
               {"BLOCK_HEIGHT", d->block_height}, {"BLOCK_WIDTH", d->block_width},
               {"PATCH_AREA", patch_area(d)}, {"TASK_PANELS", d->task_panels},
               {"TASKS_PER_CLAIM", tasks_per_claim(s, task_count(d))});
+    SIZES(s, {"TAPS_PER_BLOCK", d->block_taps});
     emit_sides(s, d);
     emit_prefetching(s, d);
     add_sized_scratch(s, patch_offset + patch_bytes(d) + 4 * (nr + s->lanes), s->threads);

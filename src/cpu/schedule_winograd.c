@@ -6,6 +6,7 @@
 
 enum {
     LARGEST_FILTER_BYTES = 64 << 20,
+    MOST_TAPS = 81, /* Those of a vector of channels are on the stack. */
     UNROLLED_COST = 8,
     PLANE_BYTES = 16 * 4, /* One float in each of the planes. */
     SHARING_ROWS = 48,    /* Enough to pay for a pass over an operand that has outgrown L2. */
@@ -51,8 +52,7 @@ static void size_along_rows(const Scheduler *s, Winograd *w) {
     w->panels = w->task_panels = ceil_div(filters, w->panel);
     w->mc = w->blocks > 1 ? w->panels * w->panel : even_block(filters, rows, w->panel);
     w->tasks = ceil_div(w->patches, nr);
-    w->filter_bytes =
-        PLANE_BYTES * w->blocks * w->panels * w->panel * round_up(w->channels, s->lanes);
+    w->filter_bytes = PLANE_BYTES * w->blocks * w->panels * (w->channels * w->panel + s->lanes);
     w->scratch_bytes = v_bytes + PLANE_BYTES * (w->mc * nr + s->lanes);
 }
 
@@ -126,18 +126,14 @@ static double direct_cycles(const Scheduler *s, const Winograd *w) {
 }
 
 static void emit_filters(const Scheduler *s, const Winograd *w, int buffer, bool packs) {
-    CONSTANTS(s, {"CHANNELS", w->channels}, {"FILTERS", w->c.filters}, {"TAPS_Y", w->y->taps},
-              {"TAPS_X", w->x->taps}, {"CHANNELS_LAST", w->channels_last}, {"PANEL", w->panel},
-              {"PACKS_FILTERS", packs});
+    SIZES(s, {"CHANNELS", w->channels}, {"FILTERS", w->c.filters});
+    CONSTANTS(s, {"TAPS_Y", w->y->taps}, {"TAPS_X", w->x->taps}, {"TAPS", w->y->taps * w->x->taps},
+              {"PANEL", w->panel}, {"PACKS_FILTERS", packs});
     (packs ? emit_scratch : emit_prepared)(s->emitter, "PACKED_FILTERS", buffer);
-    const Frame filter = {{{"filter", w->c.filter_axes},
-                           {"channel", w->channel_axes},
-                           {"y", w->y->tap},
-                           {"x", w->x->tap}},
-                          !w->channels_last,
-                          s->lanes,
-                          true};
-    emit_load_hook(s->emitter, "load_filter", w->c.filter, &filter);
+    emit_filter_hook(s, w->c.filter,
+                     (FilterAxes){.filters = w->c.filter_axes,
+                                  .channels = w->channel_axes,
+                                  .taps = axes_joined(w->y->tap, w->x->tap)});
 }
 
 static void emit_hooks(const Scheduler *s, const Winograd *w) {
@@ -157,13 +153,14 @@ static void emit_hooks(const Scheduler *s, const Winograd *w) {
 
 static void emit_winograd(const Scheduler *s, const Winograd *w) {
     const bool large = comes_from_memory(s, w->image) || comes_from_memory(s, NULL);
-    CONSTANTS(s, {"MR", w->tile.rows}, {"NR_VECTORS", w->tile.vectors}, {"MC", w->mc},
-              {"PREFETCH_FILTERS", w->filter_bytes > s->target->l2_bytes / 2},
+    CONSTANTS(s, {"MR", w->tile.rows}, {"NR_VECTORS", w->tile.vectors},
+              {"CHANNELS_LAST", w->channels_last},
               {"LIGHT_HOOK", load_cost(s, w->image) <= UNROLLED_COST});
+    SIZES(s, {"MC", w->mc}, {"PREFETCH_FILTERS", w->filter_bytes > s->target->l2_bytes / 2});
     ARGUMENTS(s, {"IMAGES", w->c.images}, {"HEIGHT", w->y->positions}, {"WIDTH", w->x->positions},
               {"PATCHES_ACROSS", w->patches_across}, {"TASK_PANELS", w->task_panels},
               {"TASKS_PER_CLAIM", tasks_per_claim(s, w->tasks)}, {"PREFETCH", large});
-    add_scratch(s, w->scratch_bytes, s->threads);
+    add_sized_scratch(s, w->scratch_bytes, s->threads);
     const int buffer = plan_add_buffer(s->emitter->schedule->plan, w->filter_bytes);
     if (w->frozen) {
         const Scheduler once = preparation_start(s);
@@ -183,7 +180,8 @@ bool cpu_schedule_winograd(Scheduler *s) {
     Winograd w = {.y = &w.c.side[SIDE_Y], .x = &w.c.side[SIDE_X]};
     const Stencil *c = &w.c;
     if (s->kernel->work->tf32 || !contraction_as_stencil(s->kernel->work, &w.c) || c->groups > 1 ||
-        c->phases > 1 || !has_unit_steps(w.y) || !has_unit_steps(w.x) || w.x->taps < 3)
+        c->phases > 1 || !has_unit_steps(w.y) || !has_unit_steps(w.x) || w.x->taps < 3 ||
+        w.y->taps * w.x->taps > MOST_TAPS)
         return false;
     const Side *z = &c->side[SIDE_Z];
     w.image =

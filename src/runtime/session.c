@@ -12,6 +12,8 @@
  * have had no need of them and there are many. */
 enum { FEW_ROUTINES = 512, IDLE_COMPILES = 256 };
 
+enum { MANY_SOURCES = 24 };
+
 Session *session_create(void) {
     Session *session = calloc(1, sizeof *session);
     if (!session)
@@ -144,6 +146,18 @@ bool session_knows(Session *session, const Schedule *schedule) {
     return known;
 }
 
+/* A deep network repeats a few kernels at many sizes. Its compile would take long, so the repeats
+ * share a binary, as they would if the sizes varied between calls. */
+static const Source *with_its_repeats(const Schedule *schedule, const Source *wanted) {
+    if (schedule->sources.count < MANY_SOURCES)
+        return wanted;
+    Source *general = arena_copy(schedule->plan->arena, wanted, sizeof *wanted);
+    for (int i = 0; i < schedule->sources.count; i++)
+        if (source_same_pattern(wanted, schedule->sources.items[i]))
+            *general = source_widened(schedule->plan->arena, general, schedule->sources.items[i]);
+    return general;
+}
+
 Routine **session_match(Session *session, const Schedule *schedule) {
     Arena *arena = schedule->plan->arena;
     Routine **routines = NEW_ARRAY(arena, Routine *, schedule->sources.count);
@@ -162,7 +176,7 @@ Routine **session_match(Session *session, const Schedule *schedule) {
             } else if (round == 0) {
                 continue;
             } else if (!near || !schedule->plan->graph->sizes_vary) {
-                routines[i] = session_add_routine(session, wanted);
+                routines[i] = session_add_routine(session, with_its_repeats(schedule, wanted));
             } else {
                 const Source wider = source_widened(arena, &near->source, wanted);
                 routines[i] = session_add_routine(session, &wider);

@@ -44,8 +44,8 @@ INLINE void list_taps(const Args *args, Taps *taps, int phase) {
         const idx moved = y / PLANES_Y * SHIFT_Y * PITCH + x / PLANES_X * SHIFT_X;
         if (IS_LIVE_TAP(Z, phase / PHASES_X / PHASES_Y, z) && IS_LIVE_TAP(Y, phase / PHASES_X, y) &&
             IS_LIVE_TAP(X, phase, x))
-            taps->at[taps->count++] =
-                (Tap){(int)(plane * PLANE_STEP + moved * PIXEL_STEP), tap * CHANNELS * PANEL};
+            taps->at[taps->count++] = (Tap){(int)(plane * PLANE_STEP + moved * PIXEL_STEP),
+                                            (int)((idx)tap * CHANNELS * PANEL)};
     }
 }
 
@@ -74,7 +74,7 @@ typedef struct Extents {
     idx strips, lines;
 } Extents;
 
-INLINE Extents extents_of(const Task *task) {
+INLINE Extents extents_of(const Args *args, const Task *task) {
     const idx rows = range_size(task->rows) + HALO_Y;
     return CHANNELS_INSIDE ? (Extents){rows, range_size(task->columns) + HALO_X}
                            : (Extents){CHANNELS, rows};
@@ -120,7 +120,7 @@ INLINE void stage_line(const Args *args, const Task *task, float *patch, idx pla
 }
 
 INLINE void stage_patch(const Args *args, const Task *task, float *patch) {
-    const Extents extents = extents_of(task);
+    const Extents extents = extents_of(args, task);
     NO_UNROLL
     for (idx plane = 0; plane < PLANES; plane++)
         NO_UNROLL
@@ -136,7 +136,7 @@ typedef struct Coming {
 } Coming;
 
 INLINE void prefetch_patch(const Args *args, Coming *coming, float *patch) {
-    const Extents extents = extents_of(&coming->task);
+    const Extents extents = extents_of(args, &coming->task);
     for (idx i = 0; i < PREFETCHED_LINES && coming->plane < PLANES; i++) {
         stage_line(PREFETCHING(args), &coming->task, patch, coming->plane, coming->strip,
                    coming->line);

@@ -12,49 +12,47 @@ INLINE void advance(Position *position, const Task *task) {
         *position = (Position){position->row + 1, 0};
 }
 
-/* What is fetched beside each row of a panel: the same share of the next block, for every tile. */
-typedef struct Ahead {
-    const char *next;
+/* Some taps of a panel. Beside each row of them, a tile fetches from `coming` and moves that on by
+ * `step`, so that all the tiles together fetch the next block. */
+typedef struct Block {
+    const Tap *taps;
+    idx count;
+    const float *panel;
+    const char *coming;
     idx step;
-} Ahead;
+} Block;
 
-INLINE void add_taps(Tile *tile, const Tap *taps, idx count, const float *const pixels[MR],
-                     idx channel_step, const float *panel, Ahead *ahead) {
-    const char *next = ahead->next;
-    for (idx tap = 0; tap < count; tap++) {
-        const float *weights = panel + taps[tap].weights;
-        idx offset = taps[tap].pixels;
-        NO_UNROLL
-        for (idx channel = 0; channel < CHANNELS; channel++) {
-            if (PREFETCH_FILTERS)
-                fetch_line(next += ahead->step);
-            UNROLL
-            for (idx i = 0; i < MR; i++) {
-                if (!DEPTHWISE)
-                    add_to_row(tile, (int)i, v_splat_word(&pixels[i][offset]), weights);
-                UNROLL
-                for (idx j = 0; j < (DEPTHWISE ? NR_VECTORS : 0); j++)
-                    tile->sums[i][j] = v_fma(v_load(pixels[i] + offset + j * LANES),
-                                             v_load(weights + j * LANES), tile->sums[i][j]);
-            }
-            offset += channel_step;
-            weights += NR;
-        }
-    }
-    ahead->next = next;
+INLINE void add_products(Tile *tile, int i, const float *pixel, const float *weights) {
+    if (!DEPTHWISE)
+        add_to_row(tile, i, v_splat_word(pixel), weights);
+    UNROLL
+    for (idx j = 0; j < (DEPTHWISE ? NR_VECTORS : 0); j++)
+        tile->sums[i][j] =
+            v_fma(v_load(pixel + j * LANES), v_load(weights + j * LANES), tile->sums[i][j]);
 }
 
-MICROKERNEL void convolve_tile(float *sums, bool adds, const Tap *taps, idx count,
-                               const float *const starts[MR], idx channel_step, const float *panel,
-                               Ahead *ahead) {
+MICROKERNEL void convolve_tile(float *sums, bool adds, const Block *block,
+                               const float *const starts[MR], idx channels, idx channel_step) {
     const float *pixels[MR];
     UNROLL
     for (int i = 0; i < MR; i++)
         pixels[i] = starts[i];
     Tile tile;
     clear_tile(&tile);
-    add_taps(&tile, taps, count, pixels, channel_step, panel, ahead);
-    write_tile(sums, NR, TAPS > BLOCK_TAPS && adds, &tile);
+    const char *coming = block->coming;
+    for (const Tap *tap = block->taps; tap < block->taps + block->count; tap++) {
+        const float *weights = block->panel + tap->weights;
+        const float *const end = weights + (DEPTHWISE ? 1 : channels) * NR;
+        NO_UNROLL
+        for (idx offset = tap->pixels; weights < end; offset += channel_step, weights += NR) {
+            if (!DEPTHWISE)
+                fetch_line(coming += block->step);
+            UNROLL
+            for (int i = 0; i < MR; i++)
+                add_products(&tile, i, pixels[i] + offset, weights);
+        }
+    }
+    write_tile(sums, NR, BLOCKS_TAPS && adds, &tile);
 }
 
 INLINE void store_tile(const Args *args, const Task *task, idx panel, idx phase, Position at,
@@ -85,9 +83,12 @@ INLINE void convolve_phase(const Args *args, Scratch *scratch, const Task *task,
     const idx tiles = blocks_in(rows * range_size(task->columns), MR);
     idx tap = 0;
     do {
-        const idx count = least(BLOCK_TAPS, taps->count - tap);
-        Ahead ahead = {(const char *)(weights + (tap + count) * CHANNELS * NR),
-                       blocks_in(NR * sizeof(float), tiles)};
+        const idx count = least(TAPS_PER_BLOCK, taps->count - tap);
+        Block block = {&taps->at[tap], count, weights, (const char *)weights, 0};
+        if (PREFETCH_FILTERS) {
+            block.coming = (const char *)(weights + (tap + count) * CHANNELS * NR);
+            block.step = blocks_in(NR * sizeof(float), tiles);
+        }
         Position next = {0, 0};
         for (idx tile = 0; tile < tiles; tile++) {
             const Position first = next;
@@ -96,10 +97,10 @@ INLINE void convolve_phase(const Args *args, Scratch *scratch, const Task *task,
             for (int i = 0; i < MR; i++, advance(&next, task))
                 starts[i] =
                     scratch->patch + (least(next.row, rows - 1) * PITCH + next.column) * PIXEL_STEP;
-            float *const sums = &scratch->sums[TAPS > BLOCK_TAPS ? tile * MR * NR : 0];
+            float *const sums = &scratch->sums[BLOCKS_TAPS ? tile * MR * NR : 0];
             prefetch_patch(args, coming, scratch->patch);
-            convolve_tile(sums, tap > 0, &taps->at[tap], count, starts, CHANNEL_STEP, weights,
-                          &ahead);
+            convolve_tile(sums, tap > 0, &block, starts, CHANNELS, CHANNEL_STEP);
+            block.coming += block.step * count * CHANNELS;
             if (tap + count == taps->count)
                 store_tile(args, task, panel, phase, first, sums);
         }

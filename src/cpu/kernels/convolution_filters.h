@@ -3,11 +3,7 @@
 #ifndef BALUN_CPU_KERNELS_CONVOLUTION_FILTERS_H
 #define BALUN_CPU_KERNELS_CONVOLUTION_FILTERS_H
 
-#include "cpu/kernels/pack.h"
-#include "cpu/kernels/words.h"
-
-#define PANELS blocks_in(FILTERS, PANEL)
-#define DEPTH ((idx)TAPS * CHANNELS * PER_WORD)
+#include "cpu/kernels/weights.h"
 
 INLINE float *filter_panel(const Args *args, idx group, idx phase, idx panel) {
     return (float *)PACKED_FILTERS +
@@ -15,11 +11,9 @@ INLINE float *filter_panel(const Args *args, idx group, idx phase, idx panel) {
 }
 
 #if PACKS_FILTERS
-/* The hook's k counts through the taps and channels in the order that memory has them. */
-INLINE void put_weights(float *panel, idx k, idx column, vf weights) {
+INLINE void put_weights(const Args *args, float *column, idx k, vf weights, lanes_t live) {
     const idx row = TAPS_INSIDE ? k % TAPS * CHANNELS * PER_WORD + k / TAPS : k;
-    float *const to = panel + row / PER_WORD * PANEL + column;
-    const lanes_t live = lanes_from(column, PANEL);
+    float *const to = column + row / PER_WORD * PANEL;
     if (PAIRS && row % 2) /* The other half came earlier, in either order. */
         weights = as_pairs(v_load_lanes(to, live), weights);
     v_store_lanes(to, weights, live);
@@ -27,25 +21,17 @@ INLINE void put_weights(float *panel, idx k, idx column, vf weights) {
 
 INLINE void pack_panel(const Args *args, idx group, idx phase, idx panel) {
     float *const to = filter_panel(args, group, phase, panel);
-    for (idx k = 0; k < DEPTH; k += FILTERS_ALONG_K ? LANES : 1) {
+    for (idx first = 0; first < DEPTH; first += LANES) {
+        const idx count = least(LANES, DEPTH - first);
         NO_UNROLL
         for (idx column = 0; column < PANEL; column += LANES) {
-            const idx first = panel * PANEL + column;
             vf square[LANES];
-            if (!FILTERS_ALONG_K) {
-                load_filter(args, group, phase, first, k, lanes_below(FILTERS - first),
-                            (float *)square);
-                put_weights(to, k, column, square[0]);
-                continue;
+            load_weights(args, (Filters){group, phase, panel * PANEL + column}, first, count,
+                         square);
+            NO_UNROLL
+            for (idx k = first; k < first + count; k++) {
+                put_weights(args, to + column, k, square[k - first], lanes_from(column, PANEL));
             }
-            NO_UNROLL
-            for (idx i = 0; i < LANES; i++)
-                load_filter(args, group, phase, least(first + i, FILTERS - 1), k,
-                            lanes_from(k, DEPTH), (float *)&square[i]);
-            store_transposed((float *)square, LANES, LANES, square);
-            NO_UNROLL
-            for (idx i = 0; i < least(LANES, DEPTH - k); i++)
-                put_weights(to, k + i, column, square[i]);
         }
     }
 }

@@ -8,15 +8,15 @@
 typedef float Sums[PHASES_X][MR][KEPT];
 _Static_assert(sizeof(Sums) + sizeof(vf) <= SUMS_FLOATS * sizeof(float), "too few sums");
 
-MICROKERNEL void convolve_tile(float *sums, const Taps *taps, const float *patch, idx channel_step,
-                               const float *panel) {
+MICROKERNEL void convolve_tile(float *sums, const Taps *taps, const float *patch, idx channels,
+                               idx channel_step, const float *panel) {
     Tile tile;
     clear_tile(&tile);
     for (int tap = 0; tap < taps->count; tap++) {
         const float *pixels = patch + taps->at[tap].pixels;
         const float *weights = panel + taps->at[tap].weights;
         NO_UNROLL
-        for (idx channel = 0; channel < CHANNELS; channel++, pixels += channel_step) {
+        for (idx channel = 0; channel < channels; channel++, pixels += channel_step) {
             UNROLL
             for (int i = 0; i < MR; i++)
                 add_to_row(&tile, i, v_splat_word(&weights[channel * MR + i]), pixels);
@@ -80,7 +80,7 @@ INLINE void convolve(const Args *args, Scratch *scratch, const Task *task, idx p
                 NO_UNROLL
                 for (idx i = 0; i < PHASES_X; i++)
                     convolve_tile(&scratch->sums[i * MR * KEPT], &scratch->taps[phase + i],
-                                  scratch->patch + start, CHANNEL_STEP,
+                                  scratch->patch + start, CHANNELS, CHANNEL_STEP,
                                   filter_panel(args, task->group, phase + i, panel));
                 end = start + NR;
             }

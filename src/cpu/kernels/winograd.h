@@ -27,6 +27,19 @@
 #define PATCHES_DOWN blocks_in(HEIGHT, 2)
 #define PATCHES (IMAGES * PATCHES_DOWN * PATCHES_ACROSS)
 
+/* A thread's scratch memory holds the planes of m, and then those of v. Each template defines
+ * V_PLANE. The slack keeps the planes out of each other's cache sets. */
+#define M_PLANE ((idx)MC * NR + LANES)
+
+typedef struct Scratch {
+    float *m, *v;
+} Scratch;
+
+INLINE Scratch own_scratch(const Args *args, const Team *team) {
+    float *const start = OWN_SCRATCH(team);
+    return (Scratch){start, start + PLANES * M_PLANE};
+}
+
 INLINE void pixel_line(vf *d, idx stride, idx taps) {
     const vf d0 = d[0], d1 = d[stride], d2 = d[2 * stride];
     if (taps == 3) {
@@ -53,6 +66,22 @@ INLINE void transform_pixels(Block block, vf pixels[PLANES], float *to, idx plan
     for (int plane = 0; plane < PLANES; plane++)
         if (has_plane(block, plane))
             v_store(to + plane * plane_stride, pixels[plane]);
+}
+
+/* As multiply_tile, with a[i * row_step + k * k_step]. For each k it fetches `step` bytes further.
+ */
+MICROKERNEL void multiply_planes(float *m, bool adds, const float *a, idx row_step, idx k_step,
+                                 const float *b, idx depth, const char *coming, idx step) {
+    Tile tile;
+    clear_tile(&tile);
+    for (idx k = 0; k < depth; k++, coming += step) {
+        if (CHANNELS_LAST)
+            fetch_line(coming);
+        UNROLL
+        for (int i = 0; i < MR; i++)
+            add_to_row(&tile, i, v_splat(a[i * row_step + k * k_step]), b + k * NR);
+    }
+    write_tile(m, NR, BLOCKS > 1 && adds, &tile);
 }
 
 /* A patch's four outputs, row by row. */
@@ -86,10 +115,13 @@ static __attribute__((noinline, cold)) vf convolve_directly(Args pointers, Outpu
     const Args *const args = PLAIN(&pointers);
     vf sum = v_splat(0);
     for (idx channel = 0; channel < CHANNELS && at.live; channel++) {
-        for (int tap = 0; tap < TAPS_Y * TAPS_X; tap++) {
-            vf weights, pixels;
-            load_filter(args, at.filter, channel, tap / TAPS_X, tap % TAPS_X,
-                        CHANNELS_LAST ? at.live : 1, (float *)&weights);
+        for (int tap = 0; tap < TAPS; tap++) {
+            vf weights = {0}, pixels, one;
+            const idx k = TAPS_INSIDE ? channel * TAPS + tap : tap * CHANNELS + channel;
+            for (int lane = 0; lane < (CHANNELS_LAST ? LANES : 1); lane++) {
+                load_filter(args, 0, 0, least(at.filter + lane, FILTERS - 1), k, 1, (float *)&one);
+                weights[lane] = one[0];
+            }
             load_image(args, at.image, channel, at.y + tap / TAPS_X, at.x + tap % TAPS_X,
                        CHANNELS_LAST ? 1 : at.live, (float *)&pixels);
             sum = CHANNELS_LAST ? v_fma(weights, v_splat(pixels[0]), sum)

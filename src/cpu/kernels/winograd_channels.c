@@ -3,13 +3,8 @@
  * the planes and transforms them back. */
 #include "cpu/kernels/winograd.h"
 
-/* One thread's. The slack keeps the planes out of each other's cache sets. */
-typedef struct Scratch {
-    float v[BLOCKS][PLANES][MC * CHANNEL_STRIDE + LANES];
-    float m[PLANES][MC * NR + LANES];
-} Scratch;
-
-_Static_assert(sizeof(Scratch) <= SCRATCH_BYTES, "the schedule has reserved too little");
+#define CHANNEL_STRIDE (blocks_in(CHANNELS, LANES) * LANES)
+#define V_PLANE ((idx)MC * CHANNEL_STRIDE + LANES)
 
 /* The first output of a patch. */
 INLINE Outputs corner_of(const Args *args, idx patch) {
@@ -36,7 +31,7 @@ INLINE void finish_patch(const Args *args, const float *m, Outputs corner, Range
     for (idx filter = filters.first; filter < filters.end; filter += LANES) {
         vf y[4];
         Outputs at[4];
-        transform_back(y, m + (filter - filters.first), MC * NR + LANES);
+        transform_back(y, m + (filter - filters.first), M_PLANE);
         UNROLL
         for (int i = 0; i < 4; i++) {
             at[i] = (Outputs){corner.image, filter, corner.y + i / 2, corner.x + i % 2,
@@ -60,44 +55,31 @@ INLINE void prefetch_pixels(const Args *args, Range patches) {
     }
 }
 
-INLINE void transform_patches(const Args *args, Scratch *scratch, idx block, Range patches) {
+INLINE void transform_patches(const Args *args, Scratch scratch, idx block, Range patches) {
     for (idx patch = patches.first; patch < patches.end; patch++) {
         for (idx channel = 0; channel < CHANNELS; channel += LANES) {
             vf pixels[PLANES] = {0};
             load_pixels(args, block_at(block), corner_of(args, patch), channel, pixels);
-            transform_pixels(
-                block_at(block), pixels,
-                &scratch->v[block][0][(patch - patches.first) * CHANNEL_STRIDE + channel],
-                MC * CHANNEL_STRIDE + LANES);
+            transform_pixels(block_at(block), pixels,
+                             &scratch.v[block * PLANES * V_PLANE +
+                                        (patch - patches.first) * CHANNEL_STRIDE + channel],
+                             V_PLANE);
         }
     }
 }
 
-/* As multiply_tile, while it fetches `step` bytes from `coming` for each channel. */
-MICROKERNEL void multiply_patches(float *m, bool adds, const float *v, const float *u,
-                                  const char *coming, idx step) {
-    Tile tile;
-    clear_tile(&tile);
-    for (idx channel = 0; channel < CHANNELS; channel++, coming += step) {
-        if (PREFETCH_FILTERS)
-            fetch_line(coming);
-        UNROLL
-        for (int i = 0; i < MR; i++)
-            add_to_row(&tile, i, v_splat(v[i * CHANNEL_STRIDE + channel]), u + channel * NR);
-    }
-    write_tile(m, NR, BLOCKS > 1 && adds, &tile);
-}
-
 /* The tiles share the fetching of the next plane of filters. */
-INLINE void multiply_plane(Scratch *scratch, idx block, int plane, const float *u, idx patches) {
+INLINE void multiply_plane(const Args *args, Scratch scratch, idx block, int plane, const float *u,
+                           idx patches) {
     const idx step = least(blocks_in(NR * sizeof(float), blocks_in(patches, MR)), 64);
     const char *coming = (const char *)(u + FILTER_PLANE);
     for (idx row = 0; row < patches; row += MR, coming += step * CHANNELS)
-        multiply_patches(&scratch->m[plane][row * NR], block > 0,
-                         &scratch->v[block][plane][row * CHANNEL_STRIDE], u, coming, step);
+        multiply_planes(&scratch.m[plane * M_PLANE + row * NR], block > 0,
+                        &scratch.v[(block * PLANES + plane) * V_PLANE + row * CHANNEL_STRIDE],
+                        CHANNEL_STRIDE, 1, u, CHANNELS, coming, PREFETCH_FILTERS ? step : 0);
 }
 
-INLINE void run_task(const Args *args, Scratch *scratch, Range patches, Range panels) {
+INLINE void run_task(const Args *args, Scratch scratch, Range patches, Range panels) {
     NO_UNROLL
     for (idx block = 0; block < BLOCKS; block++)
         transform_patches(args, scratch, block, patches);
@@ -109,12 +91,12 @@ INLINE void run_task(const Args *args, Scratch *scratch, Range patches, Range pa
                 prefetch_pixels(args, (Range){patches.end + some.first, patches.end + some.end});
             }
             if (has_plane(block_at(i / PLANES), i % PLANES))
-                multiply_plane(scratch, i / PLANES, i % PLANES,
+                multiply_plane(args, scratch, i / PLANES, i % PLANES,
                                filter_plane(args, i / PLANES, panel, i % PLANES),
                                range_size(patches));
         }
         for (idx patch = patches.first; patch < patches.end; patch++)
-            finish_patch(args, &scratch->m[0][(patch - patches.first) * NR], corner_of(args, patch),
+            finish_patch(args, &scratch.m[(patch - patches.first) * NR], corner_of(args, patch),
                          block_of(panel, NR, FILTERS));
     }
 }
@@ -123,10 +105,10 @@ INLINE void run(const Args *args, const Team *team) {
     if (!enabled(args))
         return;
     prepare_filters(args, team);
-    Scratch *const scratch = OWN_SCRATCH(team);
+    const Scratch scratch = own_scratch(args, team);
     const idx strips = blocks_in(PATCHES, MC);
     if (PATCHES % MR)
-        clear(scratch->v, sizeof scratch->v);
+        clear(scratch.v, BLOCKS * PLANES * V_PLANE * sizeof(float));
     FOR_CLAIMED (task, team, strips * blocks_in(PANELS, TASK_PANELS), TASKS_PER_CLAIM)
         run_task(args, scratch, block_of(task % strips, MC, PATCHES),
                  block_of(task / strips, TASK_PANELS, PANELS));

@@ -1,21 +1,16 @@
-/* Winograd's transformed filters: for each block of taps and panel of filters, 16 planes. Lanes run
- * along the filters if CHANNELS_LAST, where a plane is [channel][NR], and else along the channels,
- * where it is [MR][channel]. winograd.h has the algebra. */
+/* Winograd's transformed filters: for each panel of filters and block of taps, 16 planes of
+ * [channel][PANEL]. winograd.h has the algebra. */
 #ifndef BALUN_CPU_KERNELS_WINOGRAD_FILTERS_H
 #define BALUN_CPU_KERNELS_WINOGRAD_FILTERS_H
 
-#include "cpu/kernels/prelude.h"
+#include "cpu/kernels/weights.h"
 
 #define PLANES 16
 #define BLOCKS_X ((TAPS_X + 2) / 3)
 #define BLOCKS ((idx)(TAPS_Y + 2) / 3 * BLOCKS_X)
-#define PANELS blocks_in(FILTERS, PANEL)
-
-/* Between the rows of a product's left operand. */
-#define CHANNEL_STRIDE ((idx)(CHANNELS + LANES - 1) / LANES * LANES)
 
 /* The slack keeps the planes out of each other's cache sets. */
-#define FILTER_PLANE (CHANNELS_LAST ? (idx)CHANNELS * PANEL + LANES : PANEL * CHANNEL_STRIDE)
+#define FILTER_PLANE ((idx)CHANNELS * PANEL + LANES)
 
 INLINE float *filter_plane(const Args *args, idx block, idx panel, idx plane) {
     return (float *)PACKED_FILTERS + ((panel * BLOCKS + block) * PLANES + plane) * FILTER_PLANE;
@@ -48,13 +43,15 @@ INLINE void filter_line(vf *u, idx stride, idx taps, vf g0, vf g1, vf g2) {
     u[3 * stride] = g2; /* The last tap, however many there are. */
 }
 
-INLINE void transform_filter(const Args *args, Block block, idx filter, idx channel, lanes_t live,
-                             float *to) {
+/* `taps` are those of one channel, `stride` apart. */
+INLINE void transform_filter(const Args *args, Block block, const vf *taps, idx stride, float *to,
+                             lanes_t live) {
     vf g[9], half_done[12], u[PLANES];
-    NO_UNROLL
-    for (int tap = 0; tap < 9; tap++)
-        load_filter(args, filter, channel, least(block.y + tap / 3, TAPS_Y - 1),
-                    least(block.x + tap % 3, TAPS_X - 1), live, (float *)&g[tap]);
+    UNROLL
+    for (int i = 0; i < 9; i++)
+        g[i] = taps[(least(block.y + i / 3, TAPS_Y - 1) * TAPS_X +
+                     least(block.x + i % 3, TAPS_X - 1)) *
+                    stride];
     UNROLL
     for (idx row = 0; row < 3; row++)
         filter_line(&half_done[4 * row], 1, block.width, g[3 * row], g[3 * row + 1],
@@ -65,28 +62,36 @@ INLINE void transform_filter(const Args *args, Block block, idx filter, idx chan
                     half_done[8 + column]);
     UNROLL
     for (int plane = 0; plane < PLANES; plane++)
-        v_store(to + plane * FILTER_PLANE, u[plane]);
+        v_store_lanes(to + plane * FILTER_PLANE, u[plane], live);
+}
+
+INLINE void transform_filters(const Args *args, idx panel, idx column, Range channels) {
+    vf weights[TAPS * LANES];
+    NO_UNROLL
+    for (idx i = 0; i < TAPS; i++) {
+        const idx k =
+            TAPS_INSIDE ? channels.first * TAPS + i * LANES : i * CHANNELS + channels.first;
+        load_weights(args, (Filters){0, 0, panel * PANEL + column}, k,
+                     least(LANES, TAPS_INSIDE ? DEPTH - k : range_size(channels)),
+                     &weights[i * LANES]);
+    }
+    NO_UNROLL
+    for (idx block = 0; block < BLOCKS; block++)
+        for (idx i = 0; i < range_size(channels); i++)
+            transform_filter(args, block_at(block), &weights[TAPS_INSIDE ? i * TAPS : i],
+                             TAPS_INSIDE ? 1 : LANES,
+                             filter_plane(args, block, panel, 0) + (channels.first + i) * PANEL +
+                                 column,
+                             lanes_from(column, PANEL));
 }
 
 INLINE void prepare_filters(const Args *args, const Team *team) {
-    const idx step = CHANNELS_LAST ? LANES : 1;
-    const Range own = share_of(team, PANELS * PANEL / step);
-    for (idx filter = own.first * step; filter < own.end * step; filter += step) {
-        NO_UNROLL
-        for (idx block = 0; block < BLOCKS; block++) {
-            float *const to = filter_plane(args, block, filter / PANEL, 0);
-            for (idx channel = 0; channel < CHANNELS; channel += LANES / step) {
-                if (CHANNELS_LAST)
-                    transform_filter(args, block_at(block), filter, channel,
-                                     FILTERS % PANEL ? lanes_below(FILTERS - filter) : ALL_LANES,
-                                     to + channel * PANEL + filter % PANEL);
-                else
-                    transform_filter(args, block_at(block), least(filter, FILTERS - 1), channel,
-                                     lanes_from(channel, CHANNELS),
-                                     to + filter % PANEL * CHANNEL_STRIDE + channel);
-            }
-        }
-    }
+    const Range own = share_of(team, PANELS);
+    for (idx panel = own.first; panel < own.end; panel++)
+        for (idx chunk = 0; chunk < blocks_in(CHANNELS, LANES); chunk++)
+            NO_UNROLL
+    for (idx column = 0; column < PANEL; column += LANES)
+        transform_filters(args, panel, column, block_of(chunk, LANES, CHANNELS));
     wait_for(team);
 }
 #else

@@ -4,13 +4,7 @@
  * several blocks of taps, MC covers all the filters. */
 #include "cpu/kernels/winograd.h"
 
-/* One thread's. The slack also keeps the planes out of each other's cache sets. */
-typedef struct Scratch {
-    float v[PLANES][CHANNELS * NR + LANES];
-    float m[PLANES][MC * NR + LANES];
-} Scratch;
-
-_Static_assert(sizeof(Scratch) <= SCRATCH_BYTES, "the schedule has reserved too little");
+#define V_PLANE ((idx)CHANNELS * NR + LANES)
 
 /* Up to a vector of patches in one row. `x` and `y` are those of the first output. */
 typedef struct Span {
@@ -45,8 +39,7 @@ INLINE void load_pixels(const Args *args, idx image, idx channel, idx y, idx x, 
     even_and_odd[1] = v_unzip(low, high, 1);
 }
 
-INLINE void transform_span(const Args *args, Scratch *scratch, Block block, Span span,
-                           idx channel) {
+INLINE void transform_span(const Args *args, Scratch scratch, Block block, Span span, idx channel) {
     vf pixels[PLANES] = {0};
     UNROLL_IF_LIGHT
     for (idx row = 0; row < 4; row++) {
@@ -60,14 +53,13 @@ INLINE void transform_span(const Args *args, Scratch *scratch, Block block, Span
             load_pixels(args, span.image, channel, y, block.x + span.x + 2, span.width,
                         &pixels[4 * row + 2]);
     }
-    transform_pixels(block, pixels, &scratch->v[0][channel * NR + span.offset],
-                     CHANNELS * NR + LANES);
+    transform_pixels(block, pixels, &scratch.v[channel * NR + span.offset], V_PLANE);
 }
 
-INLINE void finish_span(const Args *args, const Scratch *scratch, Span span, idx filter, idx row) {
+INLINE void finish_span(const Args *args, Scratch scratch, Span span, idx filter, idx row) {
     vf y[4], zipped[4];
     Outputs at[4];
-    transform_back(y, &scratch->m[0][row * NR + span.offset], MC * NR + LANES);
+    transform_back(y, &scratch.m[row * NR + span.offset], M_PLANE);
     UNROLL
     for (int i = 0; i < 4; i++) {
         const idx right = (idx)(i % 2) * LANES;
@@ -102,7 +94,7 @@ INLINE void prefetch_pixels(const Args *args, const Spans *spans, Range rows) {
                            span->y + TAPS_Y - row % NEW_ROWS, x, ALL_LANES, unused);
 }
 
-INLINE void run_task(const Args *args, Scratch *scratch, idx task) {
+INLINE void run_task(const Args *args, Scratch scratch, idx task) {
     Spans spans, coming;
     find_spans(args, &spans, task);
     find_spans(args, &coming, task + 1);
@@ -125,9 +117,9 @@ INLINE void run_task(const Args *args, Scratch *scratch, idx task) {
                 if (!has_plane(block_at(block), plane))
                     continue;
                 for (idx row = 0; row < range_size(filters); row += MR)
-                    multiply_tile(&scratch->m[plane][row * NR], NR, block > 0,
-                                  filter_plane(args, block, (filters.first + row) / MR, plane),
-                                  CHANNEL_STRIDE, scratch->v[plane], CHANNELS);
+                    multiply_planes(&scratch.m[plane * M_PLANE + row * NR], block > 0,
+                                    filter_plane(args, block, (filters.first + row) / MR, plane), 1,
+                                    MR, &scratch.v[plane * V_PLANE], CHANNELS, 0, 0);
             }
             for (idx filter = filters.first; block + 1 == BLOCKS && filter < filters.end; filter++)
                 for (int i = 0; i < spans.count; i++)
@@ -140,8 +132,8 @@ INLINE void run(const Args *args, const Team *team) {
     if (!enabled(args))
         return;
     prepare_filters(args, team);
-    Scratch *const scratch = OWN_SCRATCH(team);
-    clear(scratch->v, sizeof scratch->v);
+    const Scratch scratch = own_scratch(args, team);
+    clear(scratch.v, PLANES * V_PLANE * sizeof(float));
     FOR_CLAIMED (task, team, blocks_in(PATCHES, NR), TASKS_PER_CLAIM)
         run_task(args, scratch, task);
 }
