@@ -9,6 +9,7 @@ import os
 import sys
 import threading
 import time
+from operator import attrgetter
 
 import torch
 from torch._C._dynamo.guards import _empty_strided_cpu  # type: ignore[attr-defined]
@@ -54,10 +55,12 @@ class Pool:
         self.limit = 0  # The most bytes that recent calls have had live at once.
         self.sweeping = False
 
-    def take(self, size: int) -> torch.UntypedStorage:
+    def take(self, size: int, or_more: bool = False) -> torch.UntypedStorage:
         with self.lock:
-            for block in reversed(self.blocks):
-                if block.size == size and block.is_idle() and block.is_intact():
+            latest = self.blocks[::-1]
+            for block in sorted(latest, key=attrgetter("size")) if or_more else latest:
+                fits = block.size >= size if or_more else block.size == size
+                if fits and block.is_idle() and block.is_intact():
                     self.blocks.remove(block)
                     block.idle_sweeps = 0
                     break
@@ -116,3 +119,9 @@ def tensor(
 ) -> torch.Tensor:
     empty: torch.Tensor = _empty_strided_cpu((0,), (1,), dtype)
     return empty.set_(shared.take(size), 0, shape, strides)
+
+
+def workspace(size: int) -> torch.Tensor:
+    """It comes back when the call ends, so any block that is large enough will do."""
+    empty: torch.Tensor = _empty_strided_cpu((0,), (1,), torch.uint8)
+    return empty.set_(shared.take(size, or_more=True), 0, (size,), (1,))

@@ -176,8 +176,11 @@ class Segment:
             frozen=frozen if any(frozen) else None,
         )
         written = list(zip(shapes, strides, [value.dtype for value in traced], strict=True))
-        written += [((workspace,), (1,), torch.uint8)] * bool(workspace)
         allocators = tuple(allocator(*buffer, self.device) for buffer in written)
+        if not on_cuda and pool.takes(workspace):
+            allocators += (partial(pool.workspace, workspace),)
+        elif workspace:
+            allocators += (allocator((workspace,), (1,), torch.uint8, self.device),)
         return Specialisation(
             executable, allocators, self.device.index if on_cuda else -1, report, sources
         )
