@@ -168,7 +168,8 @@ static void make_root(Fuser *fuser, Node *node) {
 
 static bool join_epilogue(Fuser *fuser, Node *node) {
     Node *root = fuser->tally[node->id].last;
-    if (!root || fuser->fusion[root->id].piecewise)
+    /* A frozen root is computed once, unless its kernel takes in something that changes. */
+    if (!root || fuser->fusion[root->id].piecewise || (root->frozen && !node->frozen))
         return false;
     /* A crop masks the stores behind it. Several of one tensor would each have their own. */
     const bool crops = (root->kind == NODE_CONTRACT || fuser->fusion[root->id].shared_out) &&

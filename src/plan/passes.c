@@ -121,6 +121,8 @@ static bool reduces_same_rows(const Merger *merger, const Node *root) {
 static bool join_chain(Merger *merger, Kernel *kernel, RowMap elements) {
     const Node *root = kernel->root, *domain = pass_domain(kernel);
     RowPass pass = {kernel};
+    if (merger->chain.count && merger->chain.items[0].kernel->root->frozen && !root->frozen)
+        return false;
     if (node_elements(domain) != merger->elements ||
         (domain != root && node_elements(root) != merger->rows) ||
         !row_map_arrange(&elements, &domain->shape, merger->rows, &pass.digits, &pass.order))

@@ -78,7 +78,8 @@ static Node *simpler_product(Graph *graph, Node *const *factors) {
 static Node *simpler_quotient(Graph *graph, Node *x, const Node *divisor) {
     if (is_constant(divisor, 1))
         return x;
-    if (divisor->kind != NODE_CONST || !dtype_is_float(x->dtype))
+    /* Where sizes vary the divisor may be one, and a few of its values are not worth a kernel. */
+    if (divisor->kind != NODE_CONST || !dtype_is_float(x->dtype) || graph->sizes_vary)
         return NULL;
     /* The reciprocal of a power of two is exact, and these are in every float type's range. */
     int exponent;

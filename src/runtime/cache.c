@@ -4,6 +4,7 @@
 #include "runtime/cache.h"
 
 #include "base/integers.h"
+#include "runtime/trim.h"
 
 #include <errno.h>
 #include <inttypes.h>
@@ -154,11 +155,14 @@ void cache_provide(Arena *arena, Backend *backend, Binary *binaries, int count) 
     Queue *queue = NEW(arena, Queue);
     for (Binary *binary = binaries; binary < binaries + count; binary++) {
         const char *key = formatted(arena, "\n%s\n%s", toolchain, binary->source);
-        binary->path =
-            formatted(arena, "%s/%016" PRIx64, directory, hash_bytes(HASH_SEED, key, strlen(key)));
+        const uint64_t hash = hash_bytes(HASH_SEED, key, strlen(key));
+        binary->path = formatted(arena, "%s/%016" PRIx64, directory, hash);
+        trim_note_use(binary->path);
         binary->compiled = !holds(arena_scratch(arena), binary->path, key);
-        if (binary->compiled)
+        if (binary->compiled) {
+            trim_cache(arena_scratch(arena), directory, hash);
             PUSH(arena, queue->jobs, (Job){backend, binary, key, {0}});
+        }
     }
     run_jobs(queue);
 }

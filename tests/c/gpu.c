@@ -49,7 +49,10 @@ static void release(void *memory) {
 
 static void *allocate(Arena *arena, size_t bytes) {
     void *memory;
-    CALL_DRIVER(cuMemAlloc_v2, (void **, size_t), &memory, bytes);
+    if (!gpu_is_real())
+        CALL_DRIVER(sim_allocate, (void **, size_t, size_t), &memory, bytes, MARGIN_BYTES);
+    else
+        CALL_DRIVER(cuMemAlloc_v2, (void **, size_t), &memory, bytes);
     arena_defer(arena, release, memory);
     return memory;
 }
@@ -64,8 +67,8 @@ const Device *use_gpu(Model model, const char *tuning) {
     char text[256];
     if (!gpu_is_real()) {
         const char *seed = getenv("BALUN_TEST_SEED");
-        snprintf(text, sizeof text, "capability=%d,multiprocessors=%d,margin=%d,seed=%s", model,
-                 TEST_MULTIPROCESSORS, MARGIN_BYTES, seed ? seed : "1");
+        snprintf(text, sizeof text, "capability=%d,multiprocessors=%d,seed=%s", model,
+                 TEST_MULTIPROCESSORS, seed ? seed : "1");
         choose_simulator(text);
     }
     snprintf(text, sizeof text, "%s,multiprocessors=%d", tuning, TEST_MULTIPROCESSORS);

@@ -131,13 +131,18 @@ Result cuCtxSynchronize(void) {
     return SUCCESS;
 }
 
-Result cuMemAlloc_v2(void **pointer, size_t bytes) {
+/* For tests: kernels may not touch the first and last `margin` bytes. */
+Result sim_allocate(void **pointer, size_t bytes, size_t margin) {
     if (!current_context())
         return refuse(INVALID_CONTEXT, "no context is current");
     pthread_mutex_lock(&machine_lock);
-    *pointer = device_allocate(*current_context(), bytes, (size_t)setting("margin", 0));
+    *pointer = device_allocate(*current_context(), bytes, margin);
     pthread_mutex_unlock(&machine_lock);
     return *pointer ? SUCCESS : refuse(OUT_OF_MEMORY, "out of memory");
+}
+
+Result cuMemAlloc_v2(void **pointer, size_t bytes) {
+    return sim_allocate(pointer, bytes, 0);
 }
 
 Result cuMemFree_v2(void *pointer) {

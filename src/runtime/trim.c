@@ -1,0 +1,78 @@
+#include "runtime/trim.h"
+
+#include "base/failure.h"
+#include "base/integers.h"
+#include "base/text.h"
+
+#include <dirent.h>
+#include <fcntl.h>
+#include <stdlib.h>
+#include <sys/stat.h>
+#include <time.h>
+#include <unistd.h>
+
+enum {
+    USUAL_MEGABYTES = 1024,
+    USUAL_ENTRY_BYTES = 64 << 10,
+    LOOKS_PER_FILLING = 32, /* Listing the folder takes time, and so is not done for each entry. */
+    GRACE_SECONDS = 600,    /* Some process may have found such an entry, and not yet loaded it. */
+};
+
+typedef struct Entry {
+    const char *name;
+    int64_t bytes;
+    time_t used;
+} Entry;
+
+void trim_note_use(const char *path) {
+    utimensat(AT_FDCWD, path, NULL, 0);
+}
+
+static int64_t limit_in_bytes(void) {
+    const char *setting = getenv("BALUN_CACHE_MB");
+    if (!setting || !*setting)
+        return (int64_t)USUAL_MEGABYTES << 20;
+    char *end;
+    const long long megabytes = strtoll(setting, &end, 10);
+    if (*end || megabytes < 1 || megabytes > INT32_MAX)
+        fail(BALUN_INVALID, "BALUN_CACHE_MB is '%.32s', which is no positive number of megabytes",
+             setting);
+    return megabytes << 20;
+}
+
+static int oldest_first(const void *a, const void *b) {
+    const time_t x = ((const Entry *)a)->used, y = ((const Entry *)b)->used;
+    return (x > y) - (x < y);
+}
+
+static void close_folder(void *folder) {
+    closedir(folder);
+}
+
+void trim_cache(Arena *arena, const char *directory, uint64_t new_entry_hash) {
+    const int64_t limit = limit_in_bytes();
+    if (new_entry_hash % (uint64_t)max_of(1, limit / USUAL_ENTRY_BYTES / LOOKS_PER_FILLING))
+        return;
+    DIR *folder = opendir(directory);
+    if (!folder)
+        return;
+    arena_defer(arena, close_folder, folder);
+    LIST(Entry) entries = {0};
+    int64_t total = 0;
+    struct stat status;
+    for (const struct dirent *file; (file = readdir(folder));) {
+        if (fstatat(dirfd(folder), file->d_name, &status, AT_SYMLINK_NOFOLLOW) ||
+            !S_ISREG(status.st_mode))
+            continue;
+        PUSH(arena, entries,
+             (Entry){formatted(arena, "%s", file->d_name), status.st_size, status.st_mtime});
+        total += status.st_size;
+    }
+    if (total <= limit)
+        return;
+    qsort(entries.items, (size_t)entries.count, sizeof(Entry), oldest_first);
+    const time_t recently = time(NULL) - GRACE_SECONDS;
+    for (int i = 0; i < entries.count && total > limit - limit / 8; i++)
+        if (entries.items[i].used < recently && !unlinkat(dirfd(folder), entries.items[i].name, 0))
+            total -= entries.items[i].bytes;
+}
