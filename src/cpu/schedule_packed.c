@@ -165,8 +165,6 @@ static bool cut_tasks(const Matmul *p, Blocks *b) {
         b->task_rows = rows;
     else if (columns < b->nc)
         b->nc = columns;
-    else if (rows < b->task_rows)
-        b->task_rows = rows;
     else
         return false;
     return true;

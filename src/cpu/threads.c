@@ -107,6 +107,7 @@ static void take_part(Job *job, int rank, int size) {
             sequence->enter(sequence->context, i,
                             &(Team){rank, my_team_size, barrier, sets[i % 2]});
     }
+    my_barrier = NULL;
 }
 
 static void *work(void *start) {
