@@ -8,7 +8,8 @@ enum {
     USUAL_VECTORS = 8,
     FEW_VECTORS = 6, /* Columns that may be worth a tile of their own shape. */
     SUMS_IN_FLIGHT_FOR_PAIRS = 12,
-    EDGE_ROWS_IF_VARYING = 2,
+    USUAL_EDGE_ROWS = 2,
+    FEW_KERNELS = 24,
     DEEPEST_BLOCK = 1024,
     DEEPEST_NARROW_BLOCK = 4096,
     DEEPEST_PACKED_A = 640,
@@ -113,12 +114,12 @@ static void choose_tiles(const Scheduler *s, const Matmul *p, const Feeding *f, 
                   varies || vectors > FEW_VECTORS ? (int64_t)USUAL_VECTORS * s->lanes : p->n, true);
     if (f->pairs && b->tile.vectors == 1)
         b->tile.rows = SUMS_IN_FLIGHT_FOR_PAIRS;
-    b->edge = varies ? (Tile){EDGE_ROWS_IF_VARYING, 1}
+    b->edge = varies ? (Tile){USUAL_EDGE_ROWS, 1}
                      : (Tile){(int)((p->m - 1) % b->tile.rows) + 1,
                               (int)((vectors - 1) % b->tile.vectors) + 1};
-    /* Small ones compile sooner, and their slowness is lost in a large product. */
-    if (p->m > FEW_ROWS && b->edge.rows < b->tile.rows && !varies)
-        b->edge.rows = 1;
+    /* In a tall product the edge hardly counts, and a deep network's layers can share a binary. */
+    if (p->m > (s->emitter->schedule->plan->kernels.count > FEW_KERNELS ? USUAL_ROWS : FEW_ROWS))
+        b->edge.rows = USUAL_EDGE_ROWS;
     b->nr = (int64_t)b->tile.vectors * s->lanes;
     b->row_multiple = b->tile.rows;
     while ((!p->a.along_k || p->c_along_m) && b->row_multiple % s->lanes)
