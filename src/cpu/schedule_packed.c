@@ -20,7 +20,6 @@ enum {
     STRIP_ROWS = 24,
     LEAST_TASK_ROWS = 96,
     L1_BLOCK_FLOATS = 4096,
-    SHORT_EPILOGUE_COST = 8,
     SPLIT_DEPTH = 4096,
     FEW_OUTPUTS = 4096,    /* So few that splitting is worth a binary even where sizes vary. */
     EXACT_PRODUCTS = 4096, /* Up to so many, eager too keeps subnormal bfloat16 numbers. */
@@ -308,10 +307,7 @@ void cpu_schedule_packed(Scheduler *s, const Matmul *p) {
     CONSTANTS(s, {"MR", b.tile.rows}, {"NR_VECTORS", b.tile.vectors}, {"EDGE_ROWS", b.edge.rows},
               {"EDGE_VECTORS", b.edge.vectors}, {"MC", b.mc}, {"A_ALONG_K", p->a.along_k},
               {"A_IS_MATRIX", f.a_is_matrix}, {"B_IS_FROZEN", f.b_is_frozen},
-              {"C_ALONG_M", p->c_along_m}, {"SPLIT", b.parts > 1},
-              {"SHORT_EPILOGUE", store_cost(s) <= SHORT_EPILOGUE_COST &&
-                                     lane_fit(s->emitter, NULL, p->c.inner).cost <=
-                                         2 * lane_fit(s->emitter, NULL, (Axes){0}).cost});
+              {"C_ALONG_M", p->c_along_m}, {"SPLIT", b.parts > 1});
     SIZES(s, {"A_RUN", run_in_words(&f, p->a)}, {"C_RUN", p->c.length});
     ARGUMENTS(s, {"M", p->m}, {"KC", b.kc}, {"NC", b.nc}, {"TASK_ROWS", b.task_rows},
               {"PARTS", b.parts}, {"KEEPS_A", b.keeps_a}, {"TASKS", task_count(p, &b)},

@@ -222,16 +222,16 @@ INLINE void store_lines(const Args *args, idx batch, Range lines, Range places, 
 
 INLINE void store_tile(const Args *args, idx batch, idx row, idx column, Sums sums) {
     const idx run = run_of(column, C_RUN), at = column - run * C_RUN;
-    if (!SHORT_EPILOGUE || row + MR > M || at + NR > C_RUN) {
-        store_lines(args, batch, (Range){row, least(row + MR, M)},
-                    (Range){column, least(column + NR, N)}, sums);
+    const Range rows = {row, least(row + MR, M)};
+    if (C_RUN % NR && at + NR > C_RUN) {
+        store_lines(args, batch, rows, (Range){column, least(column + NR, N)}, sums);
         return;
     }
     NO_UNROLL
-    for (idx i = 0; i < MR; i++) {
-        UNROLL
+    for (; row < rows.end; row++, sums.start += sums.stride) {
+        NO_UNROLL
         for (idx j = 0; j < NR; j += LANES)
-            store(args, batch, row + i, run, at + j, ALL_LANES, sums_at(sums, i, j).start);
+            store(args, batch, row, run, at + j, ALL_LANES, sums.start + j);
     }
 }
 
