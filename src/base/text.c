@@ -18,9 +18,12 @@ static char *reserve(Text *text, size_t extra) {
 static void add_formatted(Text *text, const char *format, va_list arguments) {
     va_list again;
     va_copy(again, arguments);
-    const size_t length = (size_t)vsnprintf(NULL, 0, format, again);
+    char *end = reserve(text, 0);
+    const size_t room = text->capacity - text->length;
+    const size_t length = (size_t)vsnprintf(end, room, format, again);
     va_end(again);
-    vsnprintf(reserve(text, length), length + 1, format, arguments);
+    if (length >= room)
+        vsnprintf(reserve(text, length), length + 1, format, arguments);
     text->length += length;
 }
 

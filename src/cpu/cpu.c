@@ -79,15 +79,15 @@ Backend *cpu_backend(Arena *arena) {
     CpuBackend *cpu = NEW(arena, CpuBackend);
     cpu->target = host_target();
     const Caches caches = {cpu->target.threads, cpu->target.l2_bytes, cpu->target.l3_bytes};
-    cpu->backend =
-        (Backend){.target = cpu->target.isa->name,
-                  .synchronous = true,
-                  .judge = {cpu_objection, &cpu->target, caches, .likes_channels_last = true},
-                  .schedule = schedule_kernel,
-                  .open_toolchain = open_toolchain,
-                  .compile = compile,
-                  .load = load,
-                  .run = run,
-                  .allocate = allocate};
+    cpu->backend = (Backend){.target = cpu->target.isa->name,
+                             .synchronous = true,
+                             .judge = {cpu_objection, &cpu->target, caches,
+                                       .likes_channels_last = true, .pools_apart = cpu_pools_apart},
+                             .schedule = schedule_kernel,
+                             .open_toolchain = open_toolchain,
+                             .compile = compile,
+                             .load = load,
+                             .run = run,
+                             .allocate = allocate};
     return &cpu->backend;
 }

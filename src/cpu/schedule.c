@@ -10,6 +10,7 @@ enum {
     /* Streaming stores are slow where they fill only part of a cache line. */
     STREAMING_RUN = 256,
     CACHED_ELEMENTS = 2 << 20,
+    AHEAD_FLOATS = 1024,
     PAGE_BYTES = 4096,
     COST_LIMIT = 1000,
 };
@@ -61,7 +62,14 @@ void add_sized_scratch(const Scheduler *s, int64_t bytes, int64_t copies) {
 }
 
 bool comes_from_memory(const Scheduler *s, Node *node) {
-    return lane_fit(s->emitter, node, (Axes){0}).cost > CACHED_ELEMENTS;
+    return lane_fit(s->emitter, node, (Axes){0}).uncached > CACHED_ELEMENTS;
+}
+
+void add_prefetch(const Scheduler *s, bool wanted, int64_t row_floats, int64_t column_floats) {
+    const bool is_long = row_floats > 8LL * AHEAD_FLOATS;
+    ARGUMENTS(
+        s, {"PREFETCH", wanted}, {"ROWS_AHEAD", is_long ? 0 : ceil_div(AHEAD_FLOATS, row_floats)},
+        {"COLUMNS_AHEAD", is_long ? round_up(ceil_div(AHEAD_FLOATS, column_floats), s->lanes) : 0});
 }
 
 /* An input that is updated has just been read, so its lines are in the cache already. */
@@ -113,13 +121,6 @@ int load_cost(const Scheduler *s, const Node *node) {
     return cost;
 }
 
-static bool in_epilogue(const Kernel *kernel, const Node *node) {
-    for (int i = 0; i < kernel->epilogue.count; i++)
-        if (kernel->epilogue.items[i] == node)
-            return true;
-    return false;
-}
-
 int store_cost(const Scheduler *s) {
     const Kernel *kernel = s->kernel;
     int cost = kernel->stores.count;
@@ -127,7 +128,7 @@ int store_cost(const Scheduler *s) {
         const Node *node = kernel->epilogue.items[i];
         cost += node->kind == NODE_MAP ? op_info(node->op)->cost : 0;
         for (int arg = 0; node->kind != NODE_CONCAT && arg < node->arg_count; arg++)
-            if (!in_epilogue(kernel, node->args[arg]))
+            if (!kernel_makes(kernel, node->args[arg]))
                 cost += load_cost(s, node->args[arg]);
     }
     return cost;

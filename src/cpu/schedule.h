@@ -39,6 +39,12 @@ void cpu_schedule_contract(Scheduler *s);
 void cpu_schedule_loop(Scheduler *s);
 void cpu_schedule_attention(Scheduler *s);
 
+/* False, with nothing emitted, unless the reduce is a pool that its templates suit. */
+bool cpu_schedule_pool(Scheduler *s);
+
+/* For a Judge. */
+bool cpu_pools_apart(const Node *reduce);
+
 /* A Judge's objection, whose context is a Target. */
 const char *cpu_objection(const void *target, Plan *plan, const Kernel *kernel);
 
@@ -87,6 +93,14 @@ static inline int64_t tasks_per_claim(const Scheduler *s, int64_t tasks) {
 
 /* Whether what a hook touches is too large to be in a cache. Null stands for the store. */
 bool comes_from_memory(const Scheduler *s, Node *node);
+
+/* Defines PREFETCH, and how far ahead to fetch: ROWS_AHEAD for short rows, else COLUMNS_AHEAD. */
+void add_prefetch(const Scheduler *s, bool wanted, int64_t row_floats, int64_t column_floats);
+
+/* Only aligned vectors stream. Where few are, it is better to prefetch the lines of all. */
+static inline int64_t streamed_run(const Scheduler *s, int64_t length) {
+    return length % s->lanes ? 0 : length;
+}
 
 /* Defines SCRATCH, of `copies` blocks of at least `bytes`, and SCRATCH_BYTES, from one to the next.
  */

@@ -1,6 +1,57 @@
 #include "cpu/schedule.h"
 
-enum { STRIP_ELEMENTS = 4096, TRANSPOSED_ROWS = 64 };
+enum { STRIP_ELEMENTS = 4096, TRANSPOSED_ROWS = 64, MOST_SEARCHED = 64 };
+
+/* Whether `node` is, or is a map of, an operand that lanes along `columns` would stride through.
+ * The first such becomes the root of `turned`, and the maps on the way back its epilogue. */
+static bool add_turned(const Scheduler *s, Kernel *turned, Node *node, Axes columns, int *budget) {
+    const bool is_root = node == s->kernel->root;
+    const bool is_computed = is_root || !plan_place(s->emitter->schedule->plan, node);
+    if (kernel_makes(turned, node) || --*budget < 0)
+        return kernel_makes(turned, node);
+    bool leads_there = false;
+    if (node->kind == NODE_MAP && is_computed) {
+        for (int i = 0; i < node->arg_count; i++)
+            leads_there |= add_turned(s, turned, node->args[i], columns, budget);
+    } else if (!turned->root && dtype_in_registers(node->dtype) == F32) {
+        /* The root itself has a place, which a load hook would read. */
+        Node *operand = is_root ? ir_with_args(s->graph, node, node->args) : node;
+        leads_there = lane_fit(s->emitter, operand, columns).contiguous_axis >= 0;
+        turned->root = leads_there ? node : NULL;
+        turned->work = operand;
+    }
+    if (leads_there)
+        PUSH(s->graph->arena, turned->epilogue, node);
+    return leads_there;
+}
+
+static bool schedule_squares(Scheduler *s, Runs columns) {
+    /* As for a reduce, the template hands the root's value to the store hook. */
+    Kernel turned = {FAMILY_REDUCE, .stores = s->kernel->stores, .bands = s->kernel->bands};
+    if (!add_turned(s, &turned, s->kernel->root, columns.inner, &(int){MOST_SEARCHED}))
+        return false;
+    for (int i = 1; i < s->kernel->epilogue.count; i++)
+        PUSH(s->graph->arena, turned.epilogue, s->kernel->epilogue.items[i]);
+    const Runs lines = best_runs(s, turned.work, false, columns.outer);
+    if (lines.length < s->lanes / 2)
+        return false;
+    const Shape *shape = &s->kernel->root->shape;
+    const bool prefetches = comes_from_memory(s, turned.work);
+    choose_threads(s, (double)shape_elements(shape) / s->lanes * (store_cost(s) + 4));
+    s->emitter->kernel = &turned;
+    SIZES(s, {"PLANES", axes_extent(lines.outer, shape)}, {"LINES", lines.length},
+          {"COLUMNS", columns.length});
+    ARGUMENTS(s, {"PREFETCH", prefetches});
+    Frame frame = {
+        {{"plane", lines.outer}, {"line", lines.inner}, {"column", columns.inner}}, 1, s->lanes};
+    emit_load_hook(s->emitter, "load", turned.work, &frame);
+    frame.along = 2;
+    emit_store_hook(s->emitter, "store", &frame);
+    s->emitter->kernel = s->kernel;
+    add_launch(s, "map, in squares", "map_squares.c",
+               columns.length % LINE_FLOATS ? 0 : columns.length);
+    return true;
+}
 
 void cpu_schedule_map(Scheduler *s) {
     const Shape *shape = &s->kernel->root->shape;
@@ -10,6 +61,8 @@ void cpu_schedule_map(Scheduler *s) {
     /* An access that strides along the columns may be dense down the rows. */
     const int dense_axis = lane_fit(s->emitter, NULL, columns.inner).contiguous_axis;
     const bool transposes = dense_axis >= 0;
+    if (transposes && schedule_squares(s, columns))
+        return;
     const Axes rows =
         transposes ? axes_joined(axes_without(columns.outer, AXES(dense_axis)), AXES(dense_axis))
                    : runs_axes(best_runs(s, NULL, true, columns.outer));
@@ -17,9 +70,10 @@ void cpu_schedule_map(Scheduler *s) {
         even_block(columns.length, transposes ? LINE_FLOATS : STRIP_ELEMENTS, s->lanes);
     SIZES(s, {"ROWS", row_count}, {"COLUMNS", columns.length}, {"TILE_COLUMNS", tile_columns});
     CONSTANTS(s, {"TILE_ROWS", transposes ? TRANSPOSED_ROWS : 1});
+    add_prefetch(s, !transposes && comes_from_memory(s, NULL), columns.length, 1);
     const Frame frame = {{{"row", rows}, {"column", columns.inner}}, 1, s->lanes};
     emit_store_hook(s->emitter, "store", &frame);
     choose_threads(s, (double)(row_count * ceil_div(columns.length, s->lanes)) * store_cost(s));
     add_launch(s, transposes ? "map, in tiles" : "map", "map.c",
-               transposes && columns.length % LINE_FLOATS ? 0 : columns.length);
+               row_count > 1 && columns.length % LINE_FLOATS ? 0 : columns.length);
 }

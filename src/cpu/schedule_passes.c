@@ -67,15 +67,13 @@ const char *cpu_objection(const void *target, Plan *plan, const Kernel *kernel) 
     return NULL;
 }
 
-/* Only aligned vectors stream. Where few are, it is better to prefetch the lines of all. */
-static int64_t streamed_run(const Scheduler *s, int64_t length) {
-    return length % s->lanes ? 0 : length;
-}
-
 static void pass_along_rows(Scheduler *s, const Passes *p) {
     const int64_t segments = p->length / p->along.length;
     const int64_t group = min_of(ceil_div(GROUP_ELEMENTS, p->length), GROUP_ROWS);
-    const bool prefetches = comes_from_memory(s, NULL) && p->task_bytes <= s->target->l2_bytes / 4;
+    /* A long row gets only as far as L3, which pays if exponentials leave memory idle meanwhile. */
+    const bool prefetches =
+        comes_from_memory(s, NULL) &&
+        (p->task_bytes <= s->target->l2_bytes / 4 || s->kernel->work->reducer == REDUCE_EXP_SUM);
     SIZES(s, {"ROWS", p->rows}, {"SEGMENTS", segments}, {"LENGTH", p->along.length},
           {"GROUP", group}, {"PREFETCH", prefetches});
     const Frame frame = {
@@ -91,10 +89,10 @@ static void pass_along_rows(Scheduler *s, const Passes *p) {
 
 /* Even a plain load is held: columns are often a power of two apart, and evict each other. */
 static void pass_down_columns(Scheduler *s, const Passes *p) {
-    const int64_t step = even_block(p->length, STEP_LENGTH, 1);
+    const bool prefetches = comes_from_memory(s, NULL);
+    const int64_t step = even_block(p->length, prefetches ? STEP_LENGTH / 2 : STEP_LENGTH, 1);
     SIZES(s, {"ROWS", p->rows / p->across.length}, {"COLUMNS", p->across.length}, {"SEGMENTS", 1},
-          {"LENGTH", p->length}, {"STRIP", p->strip}, {"STEP", step},
-          {"PREFETCH", comes_from_memory(s, NULL)});
+          {"LENGTH", p->length}, {"STRIP", p->strip}, {"STEP", step}, {"PREFETCH", prefetches});
     const Frame frame = {{{"row", p->across.outer},
                           {"column", p->across.inner},
                           {"segment"},

@@ -60,6 +60,8 @@ static void reduce_columns(Scheduler *s, Node *x, Runs kept, Axes reduced) {
 }
 
 void cpu_schedule_reduce(Scheduler *s) {
+    if (cpu_schedule_pool(s))
+        return;
     const Node *reduce = s->kernel->work;
     Node *x = reduce->args[0];
     const Axes kept = axes_range(0, reduce->shape.rank);

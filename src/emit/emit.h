@@ -162,9 +162,10 @@ Launch *emitter_finish(Emitter *emitter, const char *variant, const char *prelud
 
 /* Questions that choose a frame. `node` is what a load hook would load, or NULL for the store. */
 typedef struct LaneFit {
-    double cost;  /* Elements moved, each weighted by how far apart its lanes lie. */
-    bool regular; /* Whether every access has a constant stride from lane to lane. */
-    int width;    /* The widest aligned vector, up to 4, that suits the accesses that matter. */
+    double cost;     /* Elements moved, each weighted by how far apart its lanes lie. */
+    double uncached; /* Elements, over all bands, that are not in a band's own temporaries. */
+    bool regular;    /* Whether every access has a constant stride from lane to lane. */
+    int width;       /* The widest aligned vector, up to 4, that suits the accesses that matter. */
     int contiguous_axis; /* Of a large tensor that the lanes stride through, or -1. */
     bool backward;       /* Whether lanes matter only to loads and stores with a stride of -1. */
 } LaneFit;

@@ -65,6 +65,11 @@ LaneFit lane_fit(const Emitter *emitter, Node *node, Axes along) {
         const int64_t step = magnitude(signed_step);
         fit.cost +=
             (double)max_of(elements, largest / 16) * penalty(access) * (access->stored ? 2 : 1);
+        const Buffer *buffer = &plan->buffers.items[access->place->buffer];
+        if (!buffer->is_private)
+            fit.uncached +=
+                (double)(elements * (buffer->slides ? bands_total(emitter->kernel->bands) : 1)) *
+                (access->stored ? 2 : 1);
         if (2 * elements >= largest && step >= GATHER_PENALTY)
             fit.contiguous_axis =
                 (int)max_of(fit.contiguous_axis, unit_step_axis(access->index, others));

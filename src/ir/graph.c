@@ -15,14 +15,25 @@ static size_t args_bytes(const Node *node) {
     return (size_t)node->arg_count * sizeof(Node *);
 }
 
-static uint64_t hash_node(const Node *node) {
-    uint64_t hash = hash_bytes(HASH_SEED, &node->value, sizeof node->value);
-    hash ^= (uint64_t)node->index << 24 | node->kind << 16 | node->dtype << 8 | node->op;
-    hash = hash_bytes(hash, node->shape.dim, (size_t)node->shape.rank * sizeof(int64_t));
-    for (int i = 0; i < node->arg_count; i++)
-        hash = hash_bytes(hash, &node->args[i]->id, sizeof(int));
-    hash = hash_bytes(hash, node->view, view_bytes(node));
+static uint64_t mixed(uint64_t hash, int64_t word) {
+    hash = (hash ^ (uint64_t)word) * UINT64_C(0x9e3779b97f4a7c15);
     return hash ^ hash >> 32;
+}
+
+static uint64_t hash_node(const Node *node) {
+    uint64_t hash = mixed(HASH_SEED, node->value.integer);
+    hash = mixed(hash, (int64_t)node->index * (1 << 24) +
+                           (node->kind << 16 | node->dtype << 8 | node->op));
+    for (int axis = 0; axis < node->shape.rank; axis++)
+        hash = mixed(hash, node->shape.dim[axis]);
+    for (int i = 0; i < node->arg_count; i++)
+        hash = mixed(hash, node->args[i]->id);
+    for (int row = 0; node->kind == NODE_VIEW && row < node->args[0]->shape.rank; row++) {
+        hash = mixed(hash, node->view[row].offset);
+        for (int axis = 0; axis < node->shape.rank; axis++)
+            hash = mixed(hash, node->view[row].step[axis]);
+    }
+    return hash;
 }
 
 static bool cells_equal(const Cell *a, const Cell *b) {

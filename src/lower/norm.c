@@ -147,6 +147,36 @@ static Value lower_rms_norm(const Call *call) {
     return tensors_value(g, results, COUNT_OF(results));
 }
 
+/* Of each group, repeated for its channels. Where those are contiguous a group is many short runs,
+ * so each channel is taken on its own, and then merges its group for itself. */
+static Moments merged_channels(Graph *g, Node *groups) {
+    const Moments own = moments_over(g, groups, axes_range(3, groups->shape.rank));
+    Shape pairs = own.mean->shape;
+    shape_append(&pairs, pairs.dim[2]);
+    const Moments means = moments_over(g, ir_spread(g, own.mean, pairs, AXES(0, 1, 3)), AXES(3));
+    Node *within = ir_reduce(g, REDUCE_SUM, ir_spread(g, own.variance, pairs, AXES(0, 1, 3)), 1);
+    return (Moments){means.mean, add(g, over(g, within, (double)pairs.dim[3]), means.variance)};
+}
+
+static bool has_contiguous_channels(const Graph *g, const Node *x) {
+    return x->kind == NODE_INPUT && g->inputs.items[x->index].layout.strides.step[1] == 1 &&
+           axes_extent(axes_range(2, x->shape.rank), &x->shape) > x->shape.dim[1];
+}
+
+/* These two take a statistic of each group, or one that is repeated for the group's channels. */
+static Node *by_channel(Graph *g, Node *statistic, Shape grouped) {
+    if (statistic->shape.rank == 2)
+        return repeat_each(g, statistic, 1, grouped.dim[2]);
+    return ir_reshape(g, statistic, SHAPE(grouped.dim[0], grouped.dim[1] * grouped.dim[2]));
+}
+
+static Node *by_group(Graph *g, Node *statistic, DType dtype) {
+    const Shape shape = SHAPE(statistic->shape.dim[0], statistic->shape.dim[1]);
+    if (statistic->shape.rank > 2)
+        statistic = ir_reshape(g, ir_slice(g, statistic, 2, 0, 1, 1), shape);
+    return ir_cast(g, statistic, dtype);
+}
+
 static Value lower_group_norm(const Call *call) {
     Graph *g = call->graph;
     Node *x = with_channels(call);
@@ -160,18 +190,19 @@ static Value lower_group_norm(const Call *call) {
     Shape grouped = SHAPE(batch, groups, channels / groups);
     for (int axis = 2; axis < x->shape.rank; axis++)
         shape_append(&grouped, x->shape.dim[axis]);
-    const Moments moments =
-        moments_over(g, ir_reshape(g, widened(g, x), grouped), axes_range(2, grouped.rank));
+    Node *in_groups = ir_reshape(g, widened(g, x), grouped);
+    const Moments moments = has_contiguous_channels(g, x)
+                                ? merged_channels(g, in_groups)
+                                : moments_over(g, in_groups, axes_range(2, grouped.rank));
     Node *scale = inverse_deviation(g, moments.variance, call->arg[7].real);
 
     Node *weight = parameter(call, 1, "the weight", SHAPE(channels));
     Node *bias = parameter(call, 2, "the bias", SHAPE(channels));
-    const Factors factors = {repeat_each(g, moments.mean, 1, channels / groups),
-                             repeat_each(g, scale, 1, channels / groups),
+    const Factors factors = {by_channel(g, moments.mean, grouped), by_channel(g, scale, grouped),
                              weight ? ir_broadcast(g, weight, SHAPE(batch, channels)) : NULL,
                              bias ? ir_broadcast(g, bias, SHAPE(batch, channels)) : NULL};
-    Node *results[] = {normalised(g, x, factors, AXES(0, 1)), ir_cast(g, moments.mean, x->dtype),
-                       ir_cast(g, scale, x->dtype)};
+    Node *results[] = {normalised(g, x, factors, AXES(0, 1)), by_group(g, moments.mean, x->dtype),
+                       by_group(g, scale, x->dtype)};
     return tensors_value(g, results, COUNT_OF(results));
 }
 

@@ -26,6 +26,7 @@ typedef struct Tally {
     double rereads; /* How often one reader fetches each element. */
     double spread;  /* How many times a view repeats it, or a map of it. */
     bool wanted;    /* By the caller. */
+    int64_t copies; /* Of its expression, in the short reduces that read it, spelled out. */
     bool is_part;   /* Of a concat. */
     int quotients;  /* That reshapes add to an index, since memory or since the root. */
     Node *last;     /* The last root that it depends on; itself, for a root. */
@@ -63,8 +64,13 @@ static bool rearranges(const Node *node) {
 }
 
 /* A reader of a view counts as a reader of what it views. */
-static void count_reads(Tally *tally, const Node *reader) {
+static void count_reads(const Graph *graph, Tally *tally, const Node *reader) {
     const Tally *own = &tally[reader->id];
+    const int64_t copies =
+        reduce_unrolls(graph, reader)
+            ? min_of(max_of(own->copies, 1) * reduced_length(reader), LONGEST_UNROLLED_REDUCE)
+        : is_heavy(graph, reader) ? 1
+                                  : own->copies;
     for (int i = 0; i < reader->arg_count; i++) {
         tally[reader->args[i]->id].uses++;
         tally[reader->args[i]->id].is_part |= reader->kind == NODE_CONCAT;
@@ -84,6 +90,7 @@ static void count_reads(Tally *tally, const Node *reader) {
             tally[arg->id].spread = rereads;
         else if (own->spread && (reader->kind == NODE_MAP || node_is_bijective(reader)))
             tally[arg->id].spread = own->spread;
+        tally[arg->id].copies = max_of(tally[arg->id].copies, copies);
         tally[arg->id].readers += rearranges(reader) ? own->readers + own->wanted : 1;
         if (rereads > tally[arg->id].rereads)
             tally[arg->id].rereads = rereads;
@@ -234,6 +241,8 @@ static const char *why_stored(const Node *node, const Tally *tally) {
         return "it has been reshaped too often";
     if (rearranges(node))
         return NULL;
+    if (node->kind == NODE_REDUCE && tally->copies * reduced_length(node) > LONGEST_UNROLLED_REDUCE)
+        return "it is a short reduce within another";
     /* Past a few rereads the tensor is small beside its reader, and a launch is what it costs. */
     const double rereads = tally->rereads < 5 ? tally->rereads : 5;
     if ((double)tally->cost * (rereads - 1) > MEMORY_TRIP_COST)
@@ -292,7 +301,7 @@ static void fuse_node(Fuser *fuser, Node *node) {
     fuser->fusion[node->id].wanted = tally->wanted;
     /* A short reduce that is spread back over its rows can become a pass, and be computed once. */
     if (is_heavy(fuser->graph, node) || can_be_shared_out(fuser, node) ||
-        is_better_stored(fuser, node) ||
+        is_better_stored(fuser, node) || fuser->fusion[node->id].is_pool ||
         (reduce_unrolls(fuser->graph, node) && tally->spread == (double)reduced_length(node))) {
         fuser->tally[node->id].size = 1;
         make_root(fuser, node);
@@ -304,7 +313,7 @@ static void fuse_node(Fuser *fuser, Node *node) {
     }
 }
 
-Fusion *fuse_graph(Graph *graph, const bool *live) {
+Fusion *fuse_graph(Graph *graph, const bool *live, const Judge *judge) {
     const int count = graph->nodes.count;
     Fuser fuser = {graph, NEW_ARRAY(graph->arena, Fusion, count),
                    NEW_ARRAY(graph->arena, Tally, count)};
@@ -316,9 +325,13 @@ Fusion *fuse_graph(Graph *graph, const bool *live) {
         fuser.tally[graph->checks.items[i].node->id].wanted = true;
     for (int id = count - 1; id >= 0; id--)
         if (live[id])
-            count_reads(fuser.tally, graph->nodes.items[id]);
-    for (int id = 0; id < count; id++)
+            count_reads(graph, fuser.tally, graph->nodes.items[id]);
+    for (int id = 0; id < count; id++) {
+        Node *node = graph->nodes.items[id];
+        fuser.fusion[id].is_pool =
+            live[id] && node->kind == NODE_REDUCE && judge->pools_apart && judge->pools_apart(node);
         if (live[id])
-            fuse_node(&fuser, graph->nodes.items[id]);
+            fuse_node(&fuser, node);
+    }
     return fuser.fusion;
 }

@@ -2,13 +2,14 @@
 #ifndef BALUN_PLAN_FUSION_H
 #define BALUN_PLAN_FUSION_H
 
-#include "ir/graph.h"
+#include "plan/plan.h"
 
 typedef struct Fusion {
     Node *root; /* The root whose kernel produces this node, or NULL if its readers compute it. */
     Node *arrangement;  /* With `root`: stands for where the root's elements lie in this node. */
     bool piecewise;     /* A concat whose parts are written to it separately. Its own root. */
     bool shared_out;    /* A concat whose epilogue runs in the kernel of each part. Its own root. */
+    bool is_pool;       /* A reduce that the back end would not have spelled out. Its own root. */
     bool wanted;        /* By the caller. */
     Node *awaited;      /* The last root that it depends on, itself apart. */
     bool oversized;     /* Whether only its size kept it out of that root's epilogue. */
@@ -16,7 +17,7 @@ typedef struct Fusion {
 } Fusion;
 
 /* By node id. Every output and update gets a root, so none may be an input itself. */
-Fusion *fuse_graph(Graph *graph, const bool *live);
+Fusion *fuse_graph(Graph *graph, const bool *live, const Judge *judge);
 
 /* Why `reader` is not in the kernel that produces its argument `arg`. */
 const char *why_apart(const Fusion *fusion, const Node *reader, const Node *arg);

@@ -44,6 +44,13 @@ bool kernel_writes(const Kernel *kernel, int buffer) {
     return false;
 }
 
+bool kernel_makes(const Kernel *kernel, const Node *node) {
+    for (int i = 0; i < kernel->epilogue.count; i++)
+        if (kernel->epilogue.items[i] == node)
+            return true;
+    return false;
+}
+
 bool kernel_updates_input(const Plan *plan, const Kernel *kernel) {
     for (int i = 0; i < kernel->stores.count; i++)
         if (kernel->stores.items[i].place.buffer < plan->graph->inputs.count)
@@ -480,6 +487,8 @@ static void form_groups(Planner *planner) {
         const Node *root = planner->fusion[id].root;
         if (root == node) {
             planner->groups[id].kernel = new_kernel(plan, node);
+            if (planner->fusion[id].is_pool)
+                planner->groups[id].kernel->family = FAMILY_REDUCE;
             planner->groups[id].kernel->reason = planner->fusion[id].reason;
         } else if (root) {
             PUSH(plan->arena, planner->groups[root->id].kernel->epilogue, node);
@@ -517,7 +526,7 @@ Plan *plan_graph(Graph *graph, Judge judge) {
                        .groups = NEW_ARRAY(arena, Group, count),
                        .seen_by = NEW_ARRAY(arena, int, count),
                        .last_reader = NEW_ARRAY(arena, int, graph->inputs.count)};
-    planner.fusion = fuse_graph(graph, planner.live);
+    planner.fusion = fuse_graph(graph, planner.live, &judge);
     planner.layouts =
         choose_layouts(graph, planner.live, planner.fusion, count, judge.likes_channels_last);
 

@@ -104,6 +104,7 @@ static inline const Node *pass_domain(const Kernel *kernel) {
 }
 
 bool kernel_writes(const Kernel *kernel, int buffer);
+bool kernel_makes(const Kernel *kernel, const Node *node); /* In its epilogue. */
 
 typedef struct Plan {
     Graph *graph;
@@ -126,6 +127,8 @@ typedef struct Judge {
     const void *context;
     Caches caches;
     bool likes_channels_last; /* Whether networks should be so, whatever their inputs are. */
+    /* If set, whether a short reduce is quicker in a kernel of its own than spelled out. */
+    bool (*pools_apart)(const Node *reduce);
 } Judge;
 
 Plan *plan_graph(Graph *graph, Judge judge);

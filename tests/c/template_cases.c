@@ -95,6 +95,14 @@ void check_maps(const Device *device) {
         check(c, device);
     }
     static const DType dtypes[] = {F32, F16, I64, U8};
+    for (int i = 0; i < 3; i++) {
+        Case *c = case_start("%s with one operand transposed", dtype_name(dtypes[i]));
+        const Shape shape = SHAPE(2, 37, 5, 9);
+        Node *x = strided_input(c, dtypes[i], shape, permuted_layout(shape, AXES(0, 2, 3, 1)));
+        Node *sum = ir_binary(c->graph, OP_ADD, random_input(c, dtypes[i], shape), x);
+        add_output(c, ir_binary(c->graph, OP_MUL, sum, x));
+        check(c, device);
+    }
     for (int i = 0; i < COUNT_OF(dtypes); i++) {
         Case *c = case_start("strided, flipped and padded %s", dtype_name(dtypes[i]));
         const Shape shape = SHAPE(3, 37);
@@ -186,6 +194,22 @@ static void check_hard_reductions(const Device *device) {
     add_output(c, build_pool(c->graph, REDUCE_MAX, x, 3, 3, halving));
     add_output(c, build_pool(c->graph, REDUCE_SUM, x, 2, 3, (WindowOptions){.padding = {0, 1}}));
     check(c, device);
+
+    for (int channels_last = 0; channels_last < 2; channels_last++) {
+        c = case_start("pools of every reach, channels last: %d", channels_last);
+        const Shape image = SHAPE(2, 19, 7, channels_last ? 45 : 601);
+        const Axes order = channels_last ? AXES(0, 2, 3, 1) : AXES(0, 1, 2, 3);
+        x = strided_input(c, F32, image, permuted_layout(image, order));
+        set_element(c, x, 50, NAN);
+        set_element(c, x, 4321, -INFINITY);
+        const WindowOptions wide = {.stride = {1, 5}, .padding = {1, 18}, .dilation = {1, 9}};
+        add_output(c, build_pool(c->graph, REDUCE_MIN, x, 2, 5, wide));
+        add_output(c,
+                   build_pool(c->graph, REDUCE_MAX, ir_unary(c->graph, OP_EXP, x), 3, 3, halving));
+        add_output(c,
+                   build_pool(c->graph, REDUCE_SUM, x, 3, 4, (WindowOptions){.padding = {1, 2}}));
+        check(c, device);
+    }
 
     c = case_start("reduce whose prologue is not zero in dead lanes");
     x = ir_unary(c->graph, OP_EXP, spaced_input(c, F32, SHAPE(19, 101), 2));
@@ -604,14 +628,14 @@ void check_alarms(const Device *device, balun_status status) {
 }
 
 void check_large_outputs(const Device *device) {
-    /* Only some of these rows are aligned. */
-    const Shape shape = SHAPE(1030, 4100);
+    const Shape shape = SHAPE(1030, 4112);
     Case *c = case_start("large map");
     Node *column = ir_spread(c->graph, random_input(c, F32, SHAPE(shape.dim[0])), shape, AXES(0));
     Node *x = build_along(c->graph, OP_ADD, column, random_input(c, F32, SHAPE(shape.dim[1])), 1);
     add_output(c, x);
     check(c, device);
-    check_scan(device, REDUCE_SUM, F32, shape, 1, true);
+    /* Only some of these rows are aligned. */
+    check_scan(device, REDUCE_SUM, F32, SHAPE(1030, 4100), 1, true);
     check_matmul(device, F32, (MatmulCase){1, 1030, 4096, 2});
     check_matmul(device, F32, (MatmulCase){1, 1030, 1101, 2});
 }

@@ -78,6 +78,26 @@ static void test_error_bounds(void) {
     }
 }
 
+static void test_exp_of_doubles(void) {
+    static const double edges[] = {NAN,    INFINITY, -INFINITY, 0,    709.78,
+                                   709.79, -745.1,   -745.2,    1e300};
+    Case *c = case_start("exp of doubles");
+    Node *x = random_input(c, F64, SHAPE(SAMPLES));
+    for (int i = 0; i < SAMPLES; i++)
+        set_element(c, x, i,
+                    i < COUNT_OF(edges) ? edges[i] : random_real(c, -750, 715) / (i % 2 ? 1 : 200));
+    add_output(c, ir_unary(c->graph, OP_EXP, x));
+    const Tensor *tensors = outcome_on_device(c, &cpu, compile_for_device(c, &cpu)).tensors;
+    for (int i = 0; i < SAMPLES; i++) {
+        const long double exact = expl(tensor_element(&tensors[1], i));
+        const double actual = tensor_element(&tensors[0], i);
+        EXPECT(isnan(exact) ? isnan(actual)
+                            : actual == (double)exact ||
+                                  fabsl(actual - exact) <=
+                                      1.5 * ldexp(DBL_EPSILON, ilogb(fmax(actual, DBL_MIN))));
+    }
+}
+
 int main(int argc, char **argv) {
-    return RUN_TESTS(argc, argv, TEST(test_error_bounds));
+    return RUN_TESTS(argc, argv, TEST(test_error_bounds), TEST(test_exp_of_doubles));
 }

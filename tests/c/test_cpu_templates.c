@@ -11,7 +11,7 @@ static void test_operations(void) {
 
 static void test_maps(void) {
     check_maps(&cpu);
-    EXPECT_VARIANTS("map", "map, in tiles");
+    EXPECT_VARIANTS("map", "map, in tiles", "map, in squares");
 }
 
 static void test_gathers(void) {
@@ -26,7 +26,7 @@ static void test_alarms(void) {
 static void test_reductions(void) {
     check_reductions(&cpu);
     EXPECT_VARIANTS("reduce, along rows", "reduce, along rows, split", "reduce, down columns",
-                    "reduce, down columns, split");
+                    "reduce, down columns, split", "pool, along rows", "pool, along channels");
 }
 
 static void test_passes(void) {

@@ -64,7 +64,10 @@ static void add_cpu_work(Case *c) {
                                         (WindowOptions){{stride, stride}});
             add_strided_output(c, y, permuted_layout(y->shape, order));
         }
+        Node *image = input_of(c, SHAPE(2, 20, 9, 41), order);
+        add_output(c, build_pool(graph, REDUCE_MAX, image, 3, 3, (WindowOptions){0}));
         Node *b = input_of(c, SHAPE(300, 300), AXES(axis, !axis));
+        add_output(c, ir_unary(graph, OP_NEG, b));
         add_output(c, build_matmul(graph, input_of(c, SHAPE(3, 300), AXES(0, 1)), b, false));
         add_output(c, build_matmul(graph, x, b, false));
         add_output(c, build_softmax(graph, input_of(c, x->shape, AXES(0, 1)), AXES(axis)));

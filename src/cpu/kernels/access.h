@@ -128,9 +128,12 @@ INLINE vu bf16_bits(vf x) {
     return (vu)v_where(x != x, v_splat(NOT_A_NUMBER), (vf)rounded) & 0xffff0000;
 }
 
+/* GCC goes lane by lane unless each step only doubles or halves the width. */
+#define VIA_SHORT(x, type) CONVERT(CONVERT(x, short), type)
+
 /* From the lanes in memory to those in registers, and back. */
-#define FROM_boolean(raw) (CONVERT(raw, int) != 0)
-#define FROM_u8(raw) CONVERT(CONVERT(raw, int), i64)
+#define FROM_boolean(raw) (VIA_SHORT(raw, int) != 0)
+#define FROM_u8(raw) CONVERT(VIA_SHORT(raw, int), i64)
 #define FROM_i8 FROM_u8
 #define FROM_i16 FROM_u8
 #define FROM_i32(raw) CONVERT(raw, i64)
@@ -140,10 +143,10 @@ INLINE vu bf16_bits(vf x) {
 #define FROM_f32(raw) (raw)
 #define FROM_f64(raw) (raw)
 
-#define TO_boolean(x) CONVERT((x)&1, u8)
-#define TO_u8(x) CONVERT(x, u8)
-#define TO_i8(x) CONVERT(x, i8)
-#define TO_i16(x) CONVERT(x, i16)
+#define TO_boolean(x) VIA_SHORT((x)&1, u8)
+#define TO_u8(x) VIA_SHORT(CONVERT(x, int), u8)
+#define TO_i8(x) VIA_SHORT(CONVERT(x, int), i8)
+#define TO_i16(x) CONVERT(CONVERT(x, int), i16)
 #define TO_i32(x) CONVERT(x, i32)
 #define TO_i64(x) (x)
 #define TO_f16(x) v_to_f16(x)

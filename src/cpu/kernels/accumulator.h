@@ -197,44 +197,56 @@ INLINE void accumulator_store(const Args *args, idx row, idx column, lanes_t liv
 #define CHAINS 1
 #define GENERAL_ACCUMULATOR 1
 
+#if ELEMENT == ELEMENT_F64 && (REDUCER == REDUCE_MOMENTS || REDUCER == REDUCE_EXP_SUM)
+#include "cpu/kernels/float64.h"
+#else
 typedef struct Accumulator {
     State lane[LANES];
 } Accumulator;
 
+#define lane_state(a, at) ((a)->lane[at])
+#define set_lane(a, at, state) ((a)->lane[at] = (state))
+#define state_before(sample) state_empty()
+#define state_after state_add
+#endif
+
 INLINE Accumulator accumulator_start(const Element *sample, bool by_lane) {
     Accumulator a;
     for (int lane = 0; lane < LANES; lane++)
-        a.lane[lane] = state_empty();
+        set_lane(&a, lane, state_before(sample[by_lane ? lane : 0]));
     return a;
 }
 
 INLINE void accumulator_add(Accumulator *a, const Element *values, lanes_t live, idx position,
                             idx position_step) {
     for (int lane = 0; lane < LANES; lane++)
-        if (live >> lane & 1)
-            a->lane[lane] = state_add(a->lane[lane], values[lane], position + lane * position_step);
+        if (live == ALL_LANES || live >> lane & 1)
+            set_lane(
+                a, lane,
+                state_after(lane_state(a, lane), values[lane], position + lane * position_step));
 }
 
 INLINE void accumulator_merge(Accumulator *a, const Accumulator *b) {
     for (int lane = 0; lane < LANES; lane++)
-        a->lane[lane] = state_merge(a->lane[lane], b->lane[lane]);
+        set_lane(a, lane, state_merge(lane_state(a, lane), lane_state(b, lane)));
 }
 
 INLINE void accumulator_fold(Accumulator *a, int lane, const Accumulator *b) {
-    a->lane[lane] = b->lane[0];
+    State all = lane_state(b, 0);
     for (int i = 1; i < LANES; i++)
-        a->lane[lane] = state_merge(a->lane[lane], b->lane[i]);
+        all = state_merge(all, lane_state(b, i));
+    set_lane(a, lane, all);
 }
 
 INLINE void accumulator_store(const Args *args, idx row, idx column, lanes_t live,
                               const Accumulator *a) {
     Element first[LANES];
     for (int lane = 0; lane < LANES; lane++)
-        first[lane] = state_first(a->lane[lane]);
+        first[lane] = state_first(lane_state(a, lane));
 #if RESULTS == 2
     Second second[LANES];
     for (int lane = 0; lane < LANES; lane++)
-        second[lane] = state_second(a->lane[lane]);
+        second[lane] = state_second(lane_state(a, lane));
     store(args, row, column, live, first, second);
 #else
     store(args, row, column, live, first);

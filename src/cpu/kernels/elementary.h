@@ -114,8 +114,7 @@ INLINE vf log_plus(vf x, vf small) {
     const vf tail = POLYNOMIAL(f, -0.0762286186F, 0.129084989F, -0.132446885F, 0.14181219F,
                                -0.166087627F, 0.20002F, -0.250016004F, 0.333333254F, -0.499999881F);
     const vf rest = v_fma(tail, f * f, v_fma(n, v_splat(LN2_LOW), small)) + f;
-    const vf finite = v_where(x < INFINITE, v_fma(n, v_splat(LN2_HIGH), rest), x);
-    return v_where(x > 0, finite, v_where(x == 0, v_splat(-INFINITE), v_splat(NOT_A_NUMBER)));
+    return v_logarithm_limits(x, v_fma(n, v_splat(LN2_HIGH), rest));
 }
 
 /* Within 1.5 ulp. */
@@ -181,6 +180,44 @@ INLINE vf v_atan(vf x) {
     return v_with_sign(v_where(large, 0x1.921fb6p0F - angle, angle), x);
 }
 
+#if AVX512
+/* Within 2 ulp. Each lane picks one of sixteen polynomials, in the distance from the nearest
+ * multiple of 17/64. At the last of those, erf rounds to 1. */
+INLINE vf v_erf(vf x) {
+    static const vf pieces[] = {
+        {0.106955074F, 0.07619147F, -0.000751609856F, -0.0589201823F, -0.0657818764F,
+         -0.0370486416F, -0.00515551679F, 0.01090822F, 0.0124384332F, 0.00807427708F,
+         0.00383123849F, 0.00143099634F, 0.000434391579F, 0.000109127584F, 2.29403522e-05F,
+         0.026050739F},
+        {0.00151943706F, 0.131887421F, 0.182302892F, 0.137014434F, 0.0482996255F, -0.0222108811F,
+         -0.0488582663F, -0.0428035483F, -0.0262685232F, -0.0123490272F, -0.00498318672F,
+         -0.00157953158F, -0.000475409615F, 0.000206324461F, 0.000244111099F, 0.00981479138F},
+        {-0.376270115F, -0.301047534F, -0.123560525F, 0.0538057312F, 0.152986988F, 0.162942261F,
+         0.121027358F, 0.0701110885F, 0.0330379046F, 0.012929772F, 0.00425330549F, 0.00118495885F,
+         0.000281032757F, 5.69473341e-05F, 9.88615193e-06F, 0.00136210152F},
+        {5.39716029e-06F, -0.27929765F, -0.452041477F, -0.476501435F, -0.387712508F, -0.256822973F,
+         -0.141824573F, -0.0661275759F, -0.0262270197F, -0.00889510568F, -0.00258169882F,
+         -0.000645231688F, -0.000137637864F, -3.24111315e-05F, -9.91811794e-06F, 8.34837047e-05F},
+        {0.128379166F, 1.05150831F, 0.850914001F, 0.597962379F, 0.364902914F, 0.193373084F,
+         0.088987723F, 0.0355614461F, 0.0123408195F, 0.00371898105F, 0.000973238435F,
+         0.000221171984F, 4.36472183e-05F, 7.47995273e-06F, 1.11315899e-06F, 2.34080949e-06F},
+        {0.0F, 0.292823225F, 0.547528446F, 0.740236998F, 0.867058277F, 0.939653337F, 0.975797713F,
+         0.99145031F, 0.997345984F, 0.999277413F, 0.999827683F, 0.999964058F, 0.999993443F,
+         0.999998987F, 0.999999881F, 1.0F}};
+    const float width = 17.0F / 64;
+    const vf size = v_at_most(v_abs(x), v_splat(15 * width));
+    const vf piece = v_fma(size, v_splat(1 / width), v_splat(ROUNDER));
+    const vf distance = v_fma(piece - ROUNDER, v_splat(-width), size);
+    vf sum = v_lookup(pieces[0], (vi)piece);
+    UNROLL
+    for (int i = 1; i < 5; i++)
+        sum = v_fma(sum, distance, v_lookup(pieces[i], (vi)piece));
+    /* The first piece's constant is 0, and its slope is held less 1, which keeps more of its bits.
+     */
+    const vf base = v_at_least(v_lookup(pieces[5], (vi)piece), distance);
+    return v_with_sign(v_fma(sum, distance, base), x);
+}
+#else
 /* Within 2 ulp. Between 1 and 4, the polynomial is the logarithm of 1 - erf. */
 INLINE vf v_erf(vf x) {
     const vf size = v_at_most(v_abs(x), v_splat(4));
@@ -192,6 +229,7 @@ INLINE vf v_erf(vf x) {
     const vf r = split_exponent(logarithm, &n);
     return v_with_sign(v_where(size < 1, v_fma(near, size, size), 1 - scaled_exp(r, n)), x);
 }
+#endif
 
 /* Within 1.5 ulp. The exponent y * log2|x| needs more bits than a float has, so it is found in
  * double, from log(m) = 2 * atanh(s) with s = (m - 1) / (m + 1). */

@@ -1,6 +1,12 @@
 /* A map over [ROWS, COLUMNS], with lanes along the columns. A task is one tile of TILE_ROWS by
- * TILE_COLUMNS: a long strip, or a tall one where some access runs down the rows. */
+ * TILE_COLUMNS: a long strip, or a tall one where some store runs down the rows. */
 #include "cpu/kernels/prelude.h"
+
+INLINE void map_vector(const Args *args, idx row, idx column, lanes_t live) {
+    if (PREFETCH)
+        store(PREFETCHING(args), row + ROWS_AHEAD, column + COLUMNS_AHEAD, live);
+    store(args, row, column, live);
+}
 
 INLINE void run(const Args *args, const Team *team) {
     const idx across = blocks_in(COLUMNS, TILE_COLUMNS);
@@ -11,9 +17,9 @@ INLINE void run(const Args *args, const Team *team) {
         for (idx row = rows.first; row < rows.end; row++) {
             idx column = columns.first;
             for (; column + LANES <= columns.end; column += LANES)
-                store(args, row, column, ALL_LANES);
+                map_vector(args, row, column, ALL_LANES);
             if (COLUMNS % LANES && column < columns.end)
-                store(args, row, column, lanes_below(COLUMNS % LANES));
+                map_vector(args, row, column, lanes_below(COLUMNS % LANES));
         }
     }
 }

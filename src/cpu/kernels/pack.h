@@ -92,16 +92,7 @@ static __attribute__((noinline, unused)) void transpose_square(float *to, idx ro
     UNROLL
     for (int i = 0; i < LANES; i++)
         rows[i] = v_load(from + i * from_bytes);
-    UNROLL
-    for (int round = 1; round < LANES; round *= 2) {
-        vf zipped[LANES];
-        UNROLL
-        for (int i = 0; i < LANES; i++)
-            zipped[i] = v_zip(rows[i / 2], rows[i / 2 + LANES / 2], i % 2);
-        UNROLL
-        for (int i = 0; i < LANES; i++)
-            rows[i] = zipped[i];
-    }
+    v_transpose(rows);
     UNROLL
     for (int i = 0; i < LANES; i++)
         if (i < count)

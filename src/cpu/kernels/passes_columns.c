@@ -2,7 +2,8 @@
  *
  * A task is a strip of STRIP vectors, which is finished before the next starts. A sweep takes STEP
  * positions at a time across the whole strip, so that it reads few streams, each of them in order.
- * With PREFETCH sweeps fetch the next strip, and the lines that the last will write. */
+ * With PREFETCH they fetch the lines that the last will write, and a middle one fetches the next
+ * strip. If there is none, the first fetches its own next step. */
 #include "cpu/kernels/passes.h"
 
 #define STRIPS blocks_in(COLUMNS, (idx)STRIP *LANES)
@@ -20,8 +21,11 @@ INLINE void take_step(Sweep sweep, const Args *args, idx row, idx column, lanes_
     const Known known = state->known;
     Partial sum = partial_empty(sweep.kind);
     for (idx at = places.first; at < places.end; at++) {
-        if (PREFETCH && sweep.number == 1)
-            prefetch_vector(0, args, row, column + (idx)STRIP * LANES, 0, at);
+        if (PREFETCH && SWEEPS == 2 && sweep.number == 0 && step + 1 < STEPS)
+            prefetch_vector(0, args, row, column, 0, at + STEP);
+        else if (PREFETCH && sweep.number == (SWEEPS > 2))
+            prefetch_vector(0, args, row, column + (idx)STRIP * LANES, 0,
+                            SWEEPS > 2 ? at : at - places.first);
         if (PREFETCH && sweep.number == SWEEPS - 2)
             prefetch_vector(SWEEPS - 1, args, row, column, 0, at);
         sum = take_vector(sweep, args, row, column, 0, at, live, &known, held++, sum);

@@ -50,12 +50,6 @@ INLINE vf v_div(vf a, vf b) {
 INLINE vf v_rsqrt(vf a) {
     return 1 / v_sqrt(a);
 }
-INLINE vf v_max(vf a, vf b) {
-    return v_where(b != b, b, v_at_least(a, b));
-}
-INLINE vf v_min(vf a, vf b) {
-    return v_where(b != b, b, v_at_most(a, b));
-}
 INLINE vb v_eq(vf a, vf b) {
     return a == b;
 }

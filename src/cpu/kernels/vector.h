@@ -24,6 +24,7 @@
 
 #define MASK(condition) (-(int)(condition))
 #define LIBM(name) __builtin_##name
+#define INLINE_EXP
 
 typedef _Bool bool;
 enum { false, true };
@@ -132,6 +133,20 @@ INLINE vf v_unzip(vf a, vf b, int parity) {
 /* The first (0) or second (1) half of a[0], b[0], a[1], b[1]... */
 INLINE vf v_zip(vf a, vf b, int half) {
     return v_shuffle(a, b, (LANE_NUMBERS >> 1) + (LANE_NUMBERS & 1) * LANES + half * LANES / 2);
+}
+
+/* Turns the LANES rows of a square into its columns. */
+INLINE void v_transpose(vf *rows) {
+    UNROLL
+    for (int round = 1; round < LANES; round *= 2) {
+        vf zipped[LANES];
+        UNROLL
+        for (int i = 0; i < LANES; i++)
+            zipped[i] = v_zip(rows[i / 2], rows[i / 2 + LANES / 2], i % 2);
+        UNROLL
+        for (int i = 0; i < LANES; i++)
+            rows[i] = zipped[i];
+    }
 }
 
 /* Each lane's neighbour `distance` away, a power of two. */
@@ -344,6 +359,53 @@ INLINE vf v_at_most(vf x, vf limit) {
     return v_where(x > limit, limit, x);
 #endif
 }
+
+/* The same two, but a NaN in either stays. GCC would spend four instructions on what takes two. */
+INLINE vf v_max(vf a, vf b) {
+#if AVX512
+    unsigned short ordered;
+    if (!__builtin_constant_p(b[0])) {
+        __asm__("vcmpordps %0, %0, %1; vmaxps %2, %0, %0%{%1%}"
+                : "+v"(b), "=&Yk"(ordered)
+                : "v"(a));
+        return b;
+    }
+#endif
+    return v_where(b != b, b, v_at_least(a, b));
+}
+
+INLINE vf v_min(vf a, vf b) {
+#if AVX512
+    unsigned short ordered;
+    if (!__builtin_constant_p(b[0])) {
+        __asm__("vcmpordps %0, %0, %1; vminps %2, %0, %0%{%1%}"
+                : "+v"(b), "=&Yk"(ordered)
+                : "v"(a));
+        return b;
+    }
+#endif
+    return v_where(b != b, b, v_at_most(a, b));
+}
+
+/* `usual` where x is positive and finite, and elsewhere the logarithm of x. */
+INLINE vf v_logarithm_limits(vf x, vf usual) {
+#if AVX512 /* A nibble for each class of x names the result. */
+    __asm__("vfixupimmps $0, %2, %1, %0" : "+v"(usual) : "v"(x), "v"(0x03530422 + (vi){0}));
+    return usual;
+#else
+    return v_where(x > 0, v_where(x < INFINITE, usual, x),
+                   v_where(x == 0, v_splat(-INFINITE), v_splat(NOT_A_NUMBER)));
+#endif
+}
+
+#if AVX512
+/* The lanes of `table` that the low four bits of each index name. */
+INLINE vf v_lookup(vf table, vi index) {
+    vf result;
+    __asm__("vpermps %2, %1, %0" : "=v"(result) : "v"(index), "v"(table));
+    return result;
+}
+#endif
 
 /* x * 2^n, for whole n within 250 of zero. */
 INLINE vf v_scale(vf x, vf n) {

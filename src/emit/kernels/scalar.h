@@ -253,9 +253,29 @@ INLINE double d_sqrt(double a) {
 INLINE double d_rsqrt(double a) {
     return 1 / LIBM(sqrt)(a);
 }
+#ifdef INLINE_EXP
+/* Within 1.5 ulp, and without branches, so that a loop of it becomes vectors. With a = n ln 2 + r
+ * it is exp(r), by Taylor's series, times two halves of 2^n: the whole may be out of range. */
+INLINE double d_exp(double a) {
+    const double rounder = 0x1.8p52, x = a < -746 ? -746 : a > 710 ? 710 : a;
+    const double n = x * 0x1.71547652b82fep0 + rounder - rounder, half = n / 2 + rounder - rounder;
+    const double r = x - n * 0x1.62e42feep-1 - n * 0x1.a39ef35793c76p-33, r2 = r * r, r4 = r2 * r2;
+    const double low = (1.0 / 2 + r * (1.0 / 6)) + r2 * (1.0 / 24 + r * (1.0 / 120));
+    const double middle = (1.0 / 720 + r * (1.0 / 5040)) + r2 * (1.0 / 40320 + r * (1.0 / 362880));
+    const double high =
+        (1.0 / 3628800 + r * (1.0 / 39916800)) + r2 * (1.0 / 479001600 + r * (1.0 / 6227020800));
+    union {
+        double real;
+        u64 bits;
+    } first = {half + (rounder + 1023)}, second = {n - half + (rounder + 1023)};
+    first.bits <<= 52, second.bits <<= 52;
+    return (1 + (r + r2 * (low + r4 * (middle + r4 * high)))) * first.real * second.real;
+}
+#else
 INLINE double d_exp(double a) {
     return LIBM(exp)(a);
 }
+#endif
 INLINE double d_expm1(double a) {
     return LIBM(expm1)(a);
 }
