@@ -3,8 +3,8 @@
 #include "api/handles.h"
 #include "lower/lower.h"
 
-/* It keeps each size's remainder by any vector's width, and so keeps the kernels' text. */
-enum { DISTANCE = 16 };
+/* One step shows what follows a size exactly, and sixteen what follows it in whole vectors. */
+static const int64_t distances[] = {1, 16};
 
 typedef struct Neighbour {
     const balun_program *program;
@@ -58,6 +58,7 @@ static void try_neighbour(void *context) {
 /* A program may refuse larger sizes, or any others. That costs only a later compile. */
 void expect_neighbour(const balun_program *program, const balun_options *options,
                       const Graph *graph) {
-    if (attempt(try_neighbour, &(Neighbour){program, options, graph, DISTANCE}))
-        attempt(try_neighbour, &(Neighbour){program, options, graph, -DISTANCE});
+    for (int i = 0; i < COUNT_OF(distances); i++)
+        if (attempt(try_neighbour, &(Neighbour){program, options, graph, distances[i]}))
+            attempt(try_neighbour, &(Neighbour){program, options, graph, -distances[i]});
 }

@@ -47,7 +47,7 @@ void choose_threads(Scheduler *s, double operations) {
 }
 
 static int64_t reserve_scratch(const Scheduler *s, int64_t bytes, int64_t copies) {
-    bytes = round_up(bytes, copies > 1 ? PAGE_BYTES : 1);
+    bytes = round_up(bytes, copies > 1 || s->graph->sizes_vary ? PAGE_BYTES : 1);
     emit_scratch(s->emitter, "SCRATCH",
                  plan_add_buffer(s->emitter->schedule->plan, bytes * copies));
     return bytes;

@@ -36,5 +36,5 @@ def test_entries_that_have_gone_unused_longest_make_room(monkeypatch, tmp_path):
 def test_a_bad_limit_is_named(monkeypatch, tmp_path):
     monkeypatch.setenv("BALUN_CACHE_DIR", str(tmp_path))
     monkeypatch.setenv("BALUN_CACHE_MB", "lots")
-    with pytest.raises(balun.Error, match="BALUN_CACHE_MB is 'lots'"):
+    with pytest.raises(RuntimeError, match="BALUN_CACHE_MB is 'lots'"):
         compile_a_kernel(torch.sin)
