@@ -73,7 +73,7 @@ bool schedule_convolution(const Gpu *gpu, Schedule *schedule, const Kernel *kern
     emit_size(emitter, "IMAGES", image[0]);
     emit_constant(emitter, "K", image[1]);
     emit_constant(emitter, "FORMAT", FORMAT_TF32);
-    emit_size(emitter, "GANGS", gangs);
+    emit_argument(emitter, "GANGS", gangs);
     emit_constant(emitter, "PAIRED", paired);
     emit_size(emitter, "HEIGHT", image[2]);
     emit_size(emitter, "WIDTH", image[3]);
@@ -81,7 +81,7 @@ bool schedule_convolution(const Gpu *gpu, Schedule *schedule, const Kernel *kern
     emit_constant(emitter, "TAPS", filter[3]);
     emit_constant(emitter, "TILE_FILTERS", outputs);
     emit_constant(emitter, "STAGES", STRIPS);
-    emit_size(emitter, "BAND", band);
+    emit_argument(emitter, "BAND", band);
     emit_hooks(emitter, &convolution, paired);
     finish_launch(gpu, emitter, "convolve, TF32 on wgmma", "convolve_wgmma.cu",
                   (Grid){gangs * band * groups, (1 + STRIPS) * WARPGROUP, shared_bytes});

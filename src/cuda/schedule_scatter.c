@@ -17,7 +17,7 @@ void schedule_scatter(const Gpu *gpu, Schedule *schedule, const Kernel *kernel) 
     emit_size(emitter, "COLUMNS", width);
     emit_size(emitter, "WRITES", axes_extent(writes, &values->shape));
     emit_size(emitter, "PLACES", places);
-    emit_size(emitter, "BLOCK", block);
+    emit_argument(emitter, "BLOCK", block);
     emit_reducer(emitter, scatter);
     emit_scratch(
         emitter, "TOTALS",

@@ -83,7 +83,7 @@ static Emitter *start_tiles(const Matmul *matmul, const Tiling *tiling) {
     emit_constant(emitter, "TILE_N", tiling->tile->n);
     emit_constant(emitter, "WARPS_M", tiling->tile->warps_m);
     emit_constant(emitter, "RESIDENT_BLOCKS", tiling->tile->resident);
-    emit_size(emitter, "SPLITS", tiling->splits);
+    emit_argument(emitter, "SPLITS", tiling->splits);
     return emitter;
 }
 
@@ -99,7 +99,7 @@ static void finish_tiles(Emitter *emitter, const Matmul *matmul, const Tiling *t
         return;
     emitter = start_product(matmul);
     reserve_index(emitter, tiling->splits * tiling->pairs);
-    emit_size(emitter, "SPLITS", tiling->splits);
+    emit_argument(emitter, "SPLITS", tiling->splits);
     emit_partials(emitter, tiling->partials);
     emit_product_store(emitter, matmul, 2);
     finish_launch(matmul->gpu, emitter, "contract, gathering partial sums", "contract_gather.cu",

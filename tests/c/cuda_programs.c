@@ -103,6 +103,27 @@ const CudaProgram cuda_programs[] = {
      "input q: bf16[4, 32, 2048, 128]\ninput k: bf16[4, 8, 2048, 128]\n"
      "input v: bf16[4, 8, 2048, 128]\n"
      "y = _scaled_dot_product_flash_attention(q, k, v, 0, true)\noutput y.0\n"},
+    {"varying_product", "bf16x6 on mma.sync", "bf16x6 on wgmma",
+     "size n\ninput x: f32[n, 1024]\ninput w: f32[4096, 1024]\noutput gelu(mm(x, t(w)))\n",
+     .n = 5001},
+    {"varying_half_products", ON_BOTH("copied bfloat16"),
+     "size n\ninput x: bf16[n, 1024]\ninput w: bf16[4096, 1024]\ny = gelu(mm(x, t(w)))\noutput "
+     "y\noutput mm(t(y), x)\n",
+     .n = 5001},
+    {"varying_batch_of_images", "patches", "convolve, TF32 on wgmma",
+     "size n\ninput x: f32[n, 64, 56, 56]\ninput w: f32[64, 64, 3, 3]\ninput v: f32[128, 64, 3, "
+     "3]\ninput d: f32[128, 1, 3, 3]\n"
+     "output convolution(convolution(relu(convolution(x, w, padding=1)), v, stride=2), d, "
+     "groups=128)\n",
+     true, .n = 40},
+    {"varying_rows", ON_BOTH("passes along rows, in registers"),
+     "size n\ninput x: f32[n, n]\noutput _softmax(x, 1)\noutput cumsum(x, 1)\noutput sum(x, [0])\n",
+     .n = 3001},
+    {"varying_steps", ON_BOTH("loop"),
+     "size n\ninput x: f32[n, n, 64]\ninput h: f32[1, n, 128]\ninput w: f32[512, 64]\ninput u: "
+     "f32[512, 128]\n"
+     "y = rnn(\"lstm\", x, [h, h], [w, u], false, 1, false)\noutput y.0\n",
+     .n = 100},
     {0},
 };
 
@@ -114,7 +135,7 @@ static const balun_layout *aligned_layouts(Arena *arena, int count) {
     return layouts;
 }
 
-Schedule schedule_program(Arena *arena, const CudaProgram *program, bool hopper) {
+static Schedule schedule_for(Arena *arena, const CudaProgram *program, bool hopper, int64_t n) {
     Text text = {.arena = arena};
     text_add(&text, "balun 1\n%s", program->text);
     if (program->add_text)
@@ -123,6 +144,9 @@ Schedule schedule_program(Arena *arena, const CudaProgram *program, bool hopper)
     program_parse(&parsed, text.chars);
 
     const balun_options options = {.device = BALUN_CUDA,
+                                   .sizes = &(balun_binding){"n", n},
+                                   .size_count = n != 0,
+                                   .sizes_vary = n != 0,
                                    .inputs = aligned_layouts(arena, parsed.inputs.count),
                                    .outputs = aligned_layouts(arena, parsed.outputs.count),
                                    .tf32_matmul = program->tf32,
@@ -137,6 +161,20 @@ Schedule schedule_program(Arena *arena, const CudaProgram *program, bool hopper)
     Schedule schedule = {.plan = plan_graph(graph, (Judge){cuda_objection, &gpu})};
     for (int i = 0; i < schedule.plan->kernels.count; i++)
         cuda_schedule(&gpu, &schedule, schedule.plan->kernels.items[i]);
+    return schedule;
+}
+
+Schedule schedule_program(Arena *arena, const CudaProgram *program, bool hopper) {
+    const Schedule schedule = schedule_for(arena, program, hopper, program->n);
+    if (!program->n)
+        return schedule;
+    const Schedule other = schedule_for(arena, program, hopper, program->n + 16);
+    REQUIRE(other.sources.count == schedule.sources.count);
+    for (int i = 0; i < schedule.sources.count; i++) {
+        Source *source = (Source *)schedule.sources.items[i];
+        REQUIRE(source_same_pattern(source, other.sources.items[i]));
+        *source = source_widened(arena, other.sources.items[i], source);
+    }
     return schedule;
 }
 

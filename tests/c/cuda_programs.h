@@ -11,6 +11,7 @@ typedef struct CudaProgram {
     bool tf32;
     void (*add_text)(Text *text); /* For one too long to write out. */
     const char *tuning;           /* As BALUN_CUDA_TUNE, or null. */
+    int64_t n; /* If not 0, the size of that name, which varies and so is an argument of kernels. */
 } CudaProgram;
 
 /* Up to one with no name. */

@@ -165,11 +165,19 @@ void fill_uniform(Case *c, const Node *input, double low, double high) {
                         : (double)random_integer(c, (int64_t)low, (int64_t)high));
 }
 
+void fill_inputs(Case *c) {
+    while (c->inputs.count < c->graph->inputs.count) {
+        const Input *input = &c->graph->inputs.items[c->inputs.count];
+        const DType dtype = input->node->dtype;
+        PUSH(c->arena, c->inputs, poisoned_tensor(c, input->node, input->layout));
+        const double limit = dtype == BOOL || dtype_is_float(dtype) ? 1 : 9;
+        fill_uniform(c, input->node, dtype == BOOL ? 0 : -limit, limit);
+    }
+}
+
 Node *strided_input(Case *c, DType dtype, Shape shape, Layout layout) {
     Node *input = ir_input(c->graph, dtype, shape, layout);
-    PUSH(c->arena, c->inputs, poisoned_tensor(c, input, layout));
-    const double limit = dtype == BOOL || dtype_is_float(dtype) ? 1 : 9;
-    fill_uniform(c, input, dtype == BOOL ? 0 : -limit, limit);
+    fill_inputs(c);
     return input;
 }
 

@@ -75,6 +75,7 @@ Layout permuted_layout(Shape shape, Axes order);
 /* Floats start in [-1, 1) and integers in [-9, 9]. */
 Node *random_input(Case *c, DType dtype, Shape shape);
 Node *strided_input(Case *c, DType dtype, Shape shape, Layout layout);
+void fill_inputs(Case *c); /* Those that lowering a program has added to the graph. */
 void fill_uniform(Case *c, const Node *input, double low, double high);
 void set_element(Case *c, const Node *input, int64_t row_major_position, double value);
 
