@@ -212,9 +212,14 @@ bool swells_when_packed(const Matmul *matmul, const Node *operand, int64_t rows)
     return matmul->batch * rows * matmul->k > 2 * source_elements(operand);
 }
 
-/* Windows are better staged once than fetched for each tap. */
+/* Windows are better staged once than fetched for each tap. Stores run along n, which is no use if
+ * it ends in the few phases of a transposed convolution. */
 static bool suits_thin(const Matmul *matmul) {
+    const Axes n = matmul->product.n;
     return matmul->k <= LONGEST_THIN_K && matmul->n >= 256 &&
+           axes_extent(
+               best_lane_axes(emitter_start(matmul->schedule, matmul->kernel), NULL, true, n),
+               &matmul->kernel->root->shape) >= 8 &&
            !swells_when_packed(matmul, matmul->product.b, matmul->n);
 }
 

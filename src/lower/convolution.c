@@ -192,9 +192,10 @@ static bool can_afford_zeros(const Convolution *conv) {
     double products = (double)conv->inputs, waste = 1;
     for (int axis = 0; axis < conv->spatial; axis++) {
         const Window *window = &conv->window[axis];
-        const int64_t taps = ceil_div(window->taps, window->stride);
+        const bool joins = window->dilation == 1 || axis == conv->spatial - 1;
+        const int64_t taps = ceil_div(joins ? window_span(window) : window->taps, window->stride);
         products *= (double)taps;
-        if (window->dilation == 1)
+        if (joins)
             waste *= (double)(taps * window->stride) / (double)window->taps;
     }
     return products <= free_products || waste <= most_waste;
@@ -246,9 +247,11 @@ static Node *by_phases(Convolution conv, const Call *call) {
     for (int axis = conv.spatial - 1; axis >= 0; axis--) {
         const Window whole = conv.window[axis];
         REQUIRE(whole.stride > 0);
+        /* Phases that stay apart along a row would each write a part of every sector. */
+        const bool spaces = skips || (zeros && axis == conv.spatial - 1);
         const bool joins =
             whole.stride > 1 && spare_axes > 0 &&
-            (whole.dilation == 1 || (skips && window_span(&whole) <= LONGEST_SPACED)) &&
+            (whole.dilation == 1 || (spaces && window_span(&whole) <= LONGEST_SPACED)) &&
             (zeros || whole.taps % whole.stride == 0);
         if (joins && whole.dilation > 1)
             remove_dilation(&conv, axis);

@@ -17,6 +17,7 @@ static const Transposed cases[] = {
     {"2, 16, 9, 20", "16, 8, 3, 3", "stride=[2], padding=[1], output_padding=[1]", 8, 4, 4},
     {"2, 3, 3, 5, 18", "3, 5, 3, 3, 3", "stride=[2], padding=[1]", 5, 4, 4},
     {"2, 8, 5, 17", "8, 3, 3, 6", "stride=[2, 3], dilation=[2, 1], groups=2", 6, 4, 4},
+    {"2, 8, 5, 17", "8, 4, 2, 3", "stride=[1, 5], dilation=[1, 2], padding=[1]", 4, 4, 3},
 };
 
 static Case *lowered(const Transposed *t, const char *rest, balun_device device) {
