@@ -70,6 +70,15 @@ void finish_launch(const Gpu *gpu, Emitter *emitter, const char *variant, const 
     launch->geometry[SHARED_BYTES] = grid.shared_bytes;
 }
 
+/* Hook calls for each thread of a large map. A plain stream was 7% faster on an H100 with 32 bytes
+ * to a thread than with 16. Windows and transposes have enough loads in flight as it is. */
+static int count_items(const Kernel *kernel, int lanes, bool transposes) {
+    enum { ELEMENTS_PER_THREAD = 4 };
+    if (lanes < ELEMENTS_PER_THREAD || transposes || kernel->root->kind == NODE_REDUCE)
+        return ELEMENTS_PER_THREAD / lanes;
+    return kernel->stores.count && dtype_size(kernel->stores.items[0].node->dtype) <= 2 ? 4 : 2;
+}
+
 static void schedule_map(const Gpu *gpu, Schedule *schedule, const Kernel *kernel) {
     enum { MAP_THREADS = 256, TALL = 32 };
     Emitter *emitter = emitter_start(schedule, kernel);
@@ -85,9 +94,9 @@ static void schedule_map(const Gpu *gpu, Schedule *schedule, const Kernel *kerne
     const int tall = across.count ? TALL : 1, wide = across.count ? MAP_THREADS / TALL : 1;
     const int64_t runs = axes_extent(rows, shape) * round_up(axes_extent(across, shape), tall) *
                          round_up(ceil_div(axes_extent(columns, shape), lanes), wide);
-    /* Once the GPU is full, twice the loads in flight for each thread were 7% faster on an H100. */
-    const bool fills_gpu = sizes_vary(schedule) || runs > 4096 * (int64_t)gpu->multiprocessors;
-    const int items = tuned(gpu, "map_items", !fills_gpu ? 1 : lanes == 1 ? 4 : 2);
+    const bool fills_gpu = sizes_vary(schedule) || runs > 2048 * (int64_t)gpu->multiprocessors;
+    const int items =
+        tuned(gpu, "map_items", fills_gpu ? count_items(kernel, lanes, across.count) : 1);
 
     reserve_index(emitter, runs * lanes);
     emit_size(emitter, "ROWS", axes_extent(rows, shape));

@@ -82,11 +82,14 @@ static Frame choose_frame(const Emitter *probe) {
 static void size_passes(const Gpu *gpu, Passes *p) {
     const int lanes = p->frame.lanes;
     const int64_t neighbours =
-        runs_along(p)
-            ? 1
-            : min_of((p->sizes_vary ? size_class : power_of_two_at_least)(p->groups), LINE / lanes);
-    const int usual_depth = tuned(gpu, "pass_depth", 16 / max_of(lanes, 2));
+        runs_along(p) ? 1
+                      : min_of((p->sizes_vary ? size_class : power_of_two_at_least)(p->groups),
+                               max_of(tuned(gpu, "pass_columns", LINE) / lanes, 1));
     const int64_t deepest = max_of(1, REGISTER_VALUES / (max_of(lanes, 2) * max_of(p->held, 1)));
+    /* Across columns a team spans warps, so a short row is better in few threads. */
+    const bool is_short = !runs_along(p) && p->runs <= 2 * deepest;
+    const int usual_depth =
+        tuned(gpu, "pass_depth", max_of(16 / max_of(lanes, 2), is_short ? deepest : 1));
     p->threads =
         (int)min_of(power_of_two_at_least(tuned(gpu, "pass_threads", BLOCK)), LARGEST_BLOCK);
     p->threads = (int)max_of(p->threads, WARP);
@@ -104,7 +107,10 @@ static void size_passes(const Gpu *gpu, Passes *p) {
     while (gpu->hopper && p->cluster < min_of(LARGEST_CLUSTER, p->team) &&
            (bytes > slice * p->cluster || (!p->sizes_vary && blocks(p) < gpu->multiprocessors)))
         p->cluster *= 2;
-    while (p->threads < LARGEST_BLOCK && bytes * BLOCK > slice * p->cluster * p->threads) {
+    const bool alone =
+        p->held && 2 * bytes > (int64_t)gpu->shared_bytes * p->cluster; /* On its SM. */
+    while (p->threads < LARGEST_BLOCK &&
+           (alone || bytes * BLOCK > slice * p->cluster * p->threads)) {
         p->threads *= 2;
         p->team *= 2;
     }

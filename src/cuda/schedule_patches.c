@@ -61,7 +61,9 @@ static bool assess(const Matmul *matmul, Tiling *tiling) {
     const int64_t turntable = geometry->turned ? turntable_bytes(min_of(tiling->filters, 32)) : 0;
     const int64_t patch_bytes = 2 * max_of(slots * groups * group_bytes(matmul), turntable);
     const int64_t slab_bytes = taps * groups * tiling->filters * group_bytes(matmul);
-    const int64_t by_registers = min_of(512 / round_up(registers, 8), 4);
+    /* mma.sync holds fragments of the filters too. */
+    const int64_t padded = min_of(registers + (matmul->on_wgmma ? 0 : 16), 255);
+    const int64_t by_registers = min_of(512 / round_up(padded, 8), 4);
     const int64_t share = (gpu->shared_bytes + 1024) / by_registers - 1024;
     tiling->keeps_filters = slabs <= 2 || patch_bytes + slabs * slab_bytes <= share;
     tiling->shared_bytes = patch_bytes + (tiling->keeps_filters ? slabs : 2) * slab_bytes;
@@ -159,7 +161,7 @@ static void launch(const Matmul *matmul, const Tiling *tiling) {
         {"RESIDENT_BLOCKS", tiling->resident},
     };
     emit_constants(emitter, constants, COUNT_OF(constants));
-    emit_size(emitter, "WORKERS", workers);
+    emit_argument(emitter, "WORKERS", workers);
     emit_scratch(emitter, "PACKED", packed);
 
     emit_geometry(emitter, geometry, geometry->k_lanes,

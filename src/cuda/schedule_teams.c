@@ -36,8 +36,8 @@ static void count_work(const Schedule *schedule, Teams *teams, const Shape *shap
 
 /* A thread makes `usual_depth` hook calls at a time, if there are enough. Across the data, a team
  * grows only as far as is needed to fill the GPU, and leaves neighbouring teams enough columns to
- * cover a line. */
-static void size_teams(const Gpu *gpu, Teams *teams, int usual_depth) {
+ * cover `stretch` elements. */
+static void size_teams(const Gpu *gpu, Teams *teams, int usual_depth, int stretch) {
     const int depth = tuned(gpu, "team_depth", usual_depth);
     const int64_t useful = ceil_div(teams->runs, depth);
     int team = power_of_two_within(useful, min_of(teams->runs, 2), BLOCK);
@@ -46,10 +46,10 @@ static void size_teams(const Gpu *gpu, Teams *teams, int usual_depth) {
     if (!teams->along) {
         const int64_t filling =
             ceil_div((int64_t)BLOCKS_TO_FILL * gpu->multiprocessors * BLOCK, teams->groups);
-        const int neighbours = power_of_two_within(teams->groups, 1, LINE / teams->lanes);
+        const int neighbours = power_of_two_within(teams->groups, 1, stretch / teams->lanes);
         team = power_of_two_within(min_of(useful, filling), 1, BLOCK / neighbours);
         if (teams->sizes_vary && team > 1)
-            team = BLOCK / (int)min_of(size_class(neighbours), LINE / teams->lanes);
+            team = BLOCK / (int)min_of(size_class(neighbours), stretch / teams->lanes);
     }
     teams->team = power_of_two_within(tuned(gpu, "team", team), 1, BLOCK);
     teams->depth =
@@ -89,7 +89,7 @@ static void launch_reduce(const Gpu *gpu, Schedule *schedule, const Kernel *kern
                           const Teams *teams, int64_t splits, int partials, bool gathering) {
     Emitter *emitter = start_teams(schedule, kernel, teams);
     const int outputs = teams->along ? 1 : teams->lanes;
-    emit_size(emitter, "SPLITS", splits);
+    emit_argument(emitter, "SPLITS", splits);
     emit_constant(emitter, "GATHERING", gathering);
     emit_partials(emitter, partials);
     emit_condition_hook(emitter, 1);
@@ -144,9 +144,12 @@ void schedule_reduce(const Gpu *gpu, Schedule *schedule, const Kernel *kernel) {
                         .segments = axes_without(reduced, length),
                         .length = length,
                         .along = true};
-    teams.lanes = lane_fit(probe, x, teams.along ? length : columns).width;
+    const LaneFit fit = lane_fit(probe, x, teams.along ? length : columns);
+    teams.lanes = fit.width;
     count_work(schedule, &teams, &x->shape);
-    size_teams(gpu, &teams, 16 / (int)max_of(teams.lanes, 2));
+    /* A prologue that pools has many loads in flight for each hook call. */
+    const bool pools = fit.cost >= 32 * (double)node_elements(x);
+    size_teams(gpu, &teams, (pools ? 4 : 16) / (int)max_of(teams.lanes, 2), LINE);
 
     /* Many more blocks than fit at once, so that the last of them leave little idle. */
     const int64_t batches = ceil_div(teams.runs, (int64_t)teams.team * teams.depth);
@@ -177,7 +180,7 @@ static void emit_board(const Gpu *gpu, Emitter *emitter, const Teams *teams, int
     const int radix_bits = __builtin_ctz((unsigned)min_of(teams->team, WARP));
     const int64_t nodes = 2 * power_of_two_at_least(chunks);
     emit_constant(emitter, "RADIX_BITS", radix_bits);
-    emit_size(emitter, "LEVELS", ceil_div(__builtin_ctzll((uint64_t)nodes) - 1, radix_bits));
+    emit_argument(emitter, "LEVELS", ceil_div(__builtin_ctzll((uint64_t)nodes) - 1, radix_bits));
     const int64_t words = nodes * teams->groups * (teams->along ? 1 : teams->lanes) *
                           (dtype_size(emitter->kernel->work->dtype) == 8 ? 2 : 1);
     const int board = plan_add_buffer(emitter->schedule->plan, 8 * words);
@@ -186,7 +189,7 @@ static void emit_board(const Gpu *gpu, Emitter *emitter, const Teams *teams, int
     emit_size(clear, "WORDS", words);
     emit_scratch(clear, "CLEARED", board);
     finish_launch(gpu, clear, "clear", "clear.cu", (Grid){ceil_div(words, BLOCK), BLOCK});
-    emit_size(emitter, "NODES", nodes);
+    emit_argument(emitter, "NODES", nodes);
     emit_scratch(emitter, "BOARD", board);
 }
 
@@ -205,10 +208,13 @@ void schedule_scan(const Gpu *gpu, Schedule *schedule, const Kernel *kernel) {
     count_work(schedule, &teams, &x->shape);
     const bool wide = dtype_size(x->dtype) == 8, is_long = teams.runs >= 16 * (int64_t)BLOCK;
     const int64_t enough = (int64_t)tuned(gpu, "scan_blocks", 4) * gpu->multiprocessors;
-    size_teams(gpu, &teams, teams.along && teams.lanes == 4 && !is_long ? 4 : 8);
+    /* Where rows lie pages apart, two lines of each were 5% faster on an H100 than one. */
+    const int stretch =
+        !teams.sizes_vary && axes_extent(teams.columns, &x->shape) >= 4096 ? 2 * LINE : LINE;
+    size_teams(gpu, &teams, teams.along && teams.lanes == 4 && !is_long ? 4 : 8, stretch);
     /* Looking back takes microseconds, during which much else must be in flight. */
     if (group_tiles(&teams) < enough && is_long && !wide)
-        size_teams(gpu, &teams, teams.along ? 40 : 14);
+        size_teams(gpu, &teams, teams.along ? 40 : 14, stretch);
 
     const int64_t chunks = ceil_div(teams.runs, (int64_t)teams.team * teams.depth);
     const bool look_back = chunks > 2 && teams.team > 1 && group_tiles(&teams) < enough;

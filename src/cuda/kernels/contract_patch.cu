@@ -14,7 +14,8 @@
 constexpr int TAPS = TAPS_Y * TAPS_X, GROUPS = 2 * STEPS, SLAB_K = GROUPS * GROUP_K;
 constexpr int SUMS = TILE_FILTERS / 2, BOX = TILE_IMAGES * TILE_Y * TILE_X;
 constexpr idx SLABS = pieces(K, SLAB_K), FILTER_TILES = pieces(FILTERS, TILE_FILTERS);
-constexpr int SLABS_UNROLLED = SLABS <= 3 ? SLABS : 1; /* Makes every k a constant. */
+/* Unrolling makes every k a constant, but takes registers that the largest mma.sync tiles lack. */
+constexpr int SLABS_UNROLLED = SLABS <= 3 && (ON_WGMMA || FRAGMENTS * SUMS < 128) ? SLABS : 1;
 
 #define TILES_X pieces(WIDTH, TILE_X)
 #define TILES_Y pieces(HEIGHT, TILE_Y)
@@ -232,12 +233,12 @@ INLINE void store_box(const Args *args, idx batch, idx box, idx first_filter, co
 }
 #else
 INLINE void store_box(const Args *args, idx batch, idx box, idx first_filter, const Sums &sums) {
-    const int lane = thread_index() % WARP;
+    /* With mma.sync there are no registers for addresses that are worked out ahead of the loop. */
+    const int thread = ON_WGMMA ? thread_index() : opaque(thread_index()), lane = thread % WARP;
     const Position corner = corner_of(args, box);
     UNROLL
     for (int row = 0; row < 2 * FRAGMENTS; row++) {
-        const Output at(args, corner,
-                        row / 2 * 64 + thread_index() / WARP * 16 + row % 2 * 8 + lane / 4);
+        const Output at(args, corner, row / 2 * 64 + thread / WARP * 16 + row % 2 * 8 + lane / 4);
         UNROLL
         for (int i = 0; i < SUMS; i += 4) {
             const idx filter = first_filter + 2 * i + lane % 4 * 2;
