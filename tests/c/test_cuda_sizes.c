@@ -34,7 +34,7 @@ static const Varying programs[] = {
      BLOCK("f32", "64", "256"),
      HOPPER,
      "",
-     {"short k", "gathering"},
+     {"short k", "attention"},
      {{2, 5}, {3, 33}, {2, 70}}},
     {"half_block", BLOCK("bf16", "64", "128"), A100, "", {"copied"}, {{2, 7}, {3, 50}}},
     {"large_product",
