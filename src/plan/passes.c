@@ -31,8 +31,11 @@ static void find_last_readers(Merger *merger) {
     Reads reads = {merger->plan};
     for (int position = 0; position < merger->plan->kernels.count; position++) {
         find_reads(&reads, merger->plan->kernels.items[position]);
-        for (int i = 0; i < reads.buffers.count; i++)
-            merger->last_reader[reads.buffers.items[i]] = position;
+        for (int i = 0; i < reads.buffers.count; i++) {
+            const int read = reads.buffers.items[i];
+            const Buffer *buffer = &merger->plan->buffers.items[read];
+            merger->last_reader[buffer->slides ? buffer->slides_over : read] = position;
+        }
     }
 }
 

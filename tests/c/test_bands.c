@@ -65,6 +65,19 @@ static void test_statistics_of_each_image(void) {
     checked_bands(c, x);
 }
 
+static void test_passes_store_what_only_bands_read(void) {
+    Case *c = case_start("a norm that stays whole, before two products");
+    Graph *g = c->graph;
+    Node *x = build_standardised(g, random_input(c, F32, SHAPE(2003, 20)), AXES(1));
+    x = build_along(g, OP_ADD, x,
+                    build_with_number(g, OP_MUL, ir_cast(g, ir_iota(g, 2003), F32), 1e-4), 0);
+    x = ir_unary(g, OP_TANH, ir_unary(g, OP_EXP, x));
+    Node *hidden = build_matmul(g, x, random_input(c, F32, SHAPE(20, 60)), false);
+    Node *y = build_matmul(g, hidden, random_input(c, F32, SHAPE(60, 20)), false);
+    add_output(c, ir_binary(g, OP_ADD, y, x));
+    EXPECT(uses_variant(check_on_device(c, &cpu, NULL), "passes") && has_note(c, "fused: "));
+}
+
 static void expect_whole(Case *c, Node *output) {
     add_output(c, output);
     plan_graph(c->graph, cpu.backend(c->arena)->judge);
@@ -93,8 +106,9 @@ static void test_near_misses_stay_whole(void) {
 }
 
 int main(int argc, char **argv) {
-    return RUN_TESTS(argc, argv, TEST(test_images_go_to_cores), TEST(test_last_band_overlaps),
-                     TEST(test_large_images_are_cut_into_strips),
-                     TEST(test_windows_that_overlap_have_a_halo),
-                     TEST(test_statistics_of_each_image), TEST(test_near_misses_stay_whole));
+    return RUN_TESTS(
+        argc, argv, TEST(test_images_go_to_cores), TEST(test_last_band_overlaps),
+        TEST(test_large_images_are_cut_into_strips), TEST(test_windows_that_overlap_have_a_halo),
+        TEST(test_statistics_of_each_image), TEST(test_passes_store_what_only_bands_read),
+        TEST(test_near_misses_stay_whole));
 }
