@@ -9,6 +9,7 @@ from torch.nn.utils.rnn import pack_padded_sequence
 from torch.utils._pytree import tree_leaves
 
 import balun
+from balun.tools.contenders import compile_with_balun
 from balun.tools.correctness import assert_right
 
 STEPS, BATCH, INPUTS, WIDTH = 5, 3, 7, 20
@@ -125,6 +126,25 @@ def test_packed_sequences_give_eagers_answer():
     packed = pack_padded_sequence(torch.randn(STEPS, BATCH, INPUTS), [5, 3, 2])
     function = torch.compile(lambda x: layers(x)[1], backend="balun", options={"reference": True})
     torch.testing.assert_close(function(packed), layers(packed)[1])
+
+
+def test_the_tools_switch_it_on_for_balun_alone():
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layers = nn.GRU(INPUTS, WIDTH, bidirectional=True)
+
+        def forward(self, x):
+            return self.layers(x)[0]
+
+    balun.allow_rnn(False)
+    model, x = Model(), torch.randn(STEPS, BATCH, INPUTS)
+    peer, ours = torch.compile(model, backend="eager"), compile_with_balun(model, True, False)
+    for function in peer, ours, peer, ours:
+        with torch.no_grad(), balun.record() as recording:
+            function(x)
+        assert len(recording.segments) == (function is ours)
+        assert not torch._dynamo.config.allow_rnn
 
 
 def test_the_switch_can_be_turned_off():

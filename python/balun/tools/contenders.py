@@ -1,6 +1,7 @@
 """Each way of running a model, at its best ordinary settings."""
 
 import io
+from functools import partial
 from importlib import import_module
 from importlib.metadata import version
 from importlib.util import find_spec
@@ -27,10 +28,12 @@ def start_tracer() -> None:
 
 def compile_with_balun(model: Function, strict: bool, freeze: bool) -> Function:
     options = {"strict": strict, "freeze": freeze}
-    compiled = torch.compile(model, backend="balun", dynamic=False, options=options)
+    with_balun = partial(torch.compile, backend="balun", dynamic=False, options=options)
     modules = model.modules() if isinstance(model, torch.nn.Module) else ()
     if not any(isinstance(module, torch.nn.RNNBase) for module in modules):
-        return compiled
+        return with_balun(model)
+    # A frame of its own: once a peer has met the layers, Dynamo skips the model's for good.
+    compiled = with_balun(lambda *inputs: model(*inputs))
 
     def with_rnn_allowed(*inputs: Any) -> Any:
         """The switch holds for the whole process, and the peers keep their usual settings."""
