@@ -40,6 +40,9 @@ if(CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
       set_property(TEST ${name}_${target} PROPERTY ENVIRONMENT BALUN_CPU_TARGET=${target}
                    BALUN_CACHE_DIR=${PROJECT_BINARY_DIR}/kernel-cache)
     endforeach()
+    add_test(NAME test_attention_${target} COMMAND test_attention on_cpu)
+    set_property(TEST test_attention_${target} PROPERTY ENVIRONMENT BALUN_CPU_TARGET=${target}
+                 BALUN_CACHE_DIR=${PROJECT_BINARY_DIR}/kernel-cache)
   endforeach()
 endif()
 

@@ -12,12 +12,13 @@
 enum {
     LONGEST_UNROLLED_REDUCE = 16,
     MOST_INLINED_PARTS = 8,
-    LARGEST_EXPRESSION = 160, /* Nodes. Bounds compile time, and recursion in the emitter. */
-    MOST_QUOTIENTS = 8,       /* In one index. Each may be spelled out in all that follow it. */
-    LEAST_PART_RUN = 16,      /* Elements of a concat's part that lie side by side. */
-    MEMORY_TRIP_COST = 32,    /* In the units of OpInfo.cost. */
-    GATHER_COST = 16,         /* Likewise. */
-    CONTRACTION_TILE = 128,   /* How many products one fetch of an operand element serves. */
+    LARGEST_EXPRESSION = 160,  /* Nodes. Bounds compile time, and recursion in the emitter. */
+    MOST_QUOTIENTS = 8,        /* In one index. Each may be spelled out in all that follow it. */
+    LEAST_PART_RUN = 16,       /* Elements of a concat's part that lie side by side. */
+    MEMORY_TRIP_COST = 32,     /* In the units of OpInfo.cost. */
+    GATHER_COST = 16,          /* Likewise. */
+    INDEX_COMPARISON_COST = 9, /* It goes lane by lane. A mask that all heads read is stored. */
+    CONTRACTION_TILE = 128,    /* How many products one fetch of an operand element serves. */
 };
 
 typedef struct Tally {
@@ -179,7 +180,8 @@ static bool join_epilogue(Fuser *fuser, Node *node) {
     if (!root || fuser->fusion[root->id].piecewise || (root->frozen && !node->frozen))
         return false;
     /* A crop masks the stores behind it. Several of one tensor would each have their own. */
-    const bool crops = (root->kind == NODE_CONTRACT || fuser->fusion[root->id].shared_out) &&
+    const bool crops = (root->kind == NODE_CONTRACT || root->kind == NODE_ATTENTION ||
+                        fuser->fusion[root->id].shared_out) &&
                        node_is_crop(node) && has_one_use(fuser, node->args[0]);
     if (node->kind != NODE_MAP && node->kind != NODE_RESULT && !node_is_bijective(node) && !crops)
         return false;
@@ -212,6 +214,8 @@ static bool join_epilogue(Fuser *fuser, Node *node) {
 static void add_up_arguments(Fuser *fuser, const Node *node) {
     Tally *tally = &fuser->tally[node->id];
     tally->cost = node->kind == NODE_MAP ? op_info(node->op)->cost : 0;
+    if (node->kind == NODE_MAP && node->args[0]->dtype == I64 && op_info(node->op)->compares)
+        tally->cost *= INDEX_COMPARISON_COST;
     tally->cost += node->kind == NODE_GATHER ? GATHER_COST : 0;
     tally->size = 1;
     for (int i = 0; i < node->arg_count; i++) {

@@ -5,6 +5,7 @@
 #include "base/integers.h"
 #include "cpu/cpu.h"
 #include "cpu/threads.h"
+#include "ir/attention.h"
 
 #include <math.h>
 
@@ -99,7 +100,18 @@ static void check_non_finite(const Device *device, Mask mask) {
     check_on_device(c, device, "attention");
 }
 
+static void check_log_sum(const Device *device) {
+    Case *c = case_start("the logsumexp, once for each query");
+    Node *x = random_input(c, F32, SHAPE(2, 21, 40));
+    const Attention attention = {{x, x, x}, 0, ir_param(c->graph, 0), REDUCE_EXP_SUM, F32};
+    Node *both = ir_attention(c->graph, &attention);
+    add_output(c, ir_result(c->graph, both, 0));
+    add_output(c, build_select(c->graph, ir_result(c->graph, both, 1), 2, 0));
+    EXPECT(check_on_device(c, device, "attention")->step_count == 1);
+}
+
 static void check_problems(const Device *device) {
+    check_log_sum(device);
     for (int i = 0; i < COUNT_OF(problems); i++)
         check_on_device(fused_case(&problems[i]), device, "attention");
     check_non_finite(device, FILLED_TRIANGLE);
