@@ -2,6 +2,7 @@
 #include "cpu/schedule.h"
 
 #include "plan/stencil.h"
+
 #include <math.h>
 
 enum {
@@ -23,6 +24,9 @@ typedef struct Winograd {
     Node *image;
     Axes channel_axes; /* With the taps along z, as is their count. */
     bool channels_last, frozen;
+    /* Along rows, z may be a coordinate of its own, with a layer for each tap. */
+    Axes image_axes, slice_axis;
+    int64_t images, layers, slices, task_slices;
     int64_t channels, blocks, patches_across, patches;
     Tile tile;
     int64_t panel, panels, task_panels, mc, tasks, filter_bytes, scratch_bytes;
@@ -46,12 +50,15 @@ static void size_along_rows(const Scheduler *s, Winograd *w) {
     const int64_t filters = w->c.filters;
     w->tile = best_tile(s, filters, (int64_t)MANY_PATCHES * s->lanes, false);
     const int64_t nr = (int64_t)w->tile.vectors * s->lanes;
-    const int64_t v_bytes = PLANE_BYTES * (w->channels * nr + s->lanes);
+    const int64_t v_bytes =
+        PLANE_BYTES * (w->channels * nr + w->layers * s->lanes) * (w->layers > 1 ? w->blocks : 1);
     const int64_t rows = v_bytes <= s->target->l2_bytes / 2 ? 1 : SHARING_ROWS;
     w->panel = w->tile.rows;
     w->panels = w->task_panels = ceil_div(filters, w->panel);
     w->mc = w->blocks > 1 ? w->panels * w->panel : even_block(filters, rows, w->panel);
     w->tasks = ceil_div(w->patches, nr);
+    w->task_slices = ceil_div(w->slices, ceil_div(tasks_wanted(s), w->tasks));
+    w->tasks *= ceil_div(w->slices, w->task_slices);
     w->filter_bytes = PLANE_BYTES * w->blocks * w->panels * (w->channels * w->panel + s->lanes);
     w->scratch_bytes = v_bytes + PLANE_BYTES * (w->mc * nr + s->lanes);
 }
@@ -98,7 +105,7 @@ static double vectors_per_patch(const Scheduler *s, const Winograd *w) {
 static double size_for(const Scheduler *s, Winograd *w, int64_t patches_across) {
     const Stencil *c = &w->c;
     w->patches_across = patches_across;
-    w->patches = c->images * ceil_div(w->y->positions, 2) * patches_across;
+    w->patches = w->images * ceil_div(w->y->positions, 2) * patches_across;
     (w->channels_last ? size_along_channels : size_along_rows)(s, w);
 
     const double channels = (double)w->channels, filters = (double)(w->panels * w->panel);
@@ -107,12 +114,16 @@ static double size_for(const Scheduler *s, Winograd *w, int64_t patches_across) 
     const double out = gathering(s, NULL, w->channels_last ? c->filter_axes : w->x->position);
     const double pixels =
         planes / 16 * (PIXEL_CYCLES * fmax(1, in / 2) + 4 * load_cost(s, w->image));
-    const double transforms = channels * pixels + filters * OUTPUT_CYCLES * fmax(1, out / 2);
+    const double slices =
+        (double)(w->task_slices + w->layers - 1) / (double)(w->task_slices * w->layers);
+    const double transforms =
+        channels * slices * pixels + filters * OUTPUT_CYCLES * fmax(1, out / 2);
     /* A short product spends its time loading and storing the sums of earlier blocks. */
     const double products = planes * (channels + (w->blocks > 1 ? 4 : 0)) * filters / 2 / s->lanes;
     const int64_t tile = w->channels_last ? w->tile.rows : w->tile.vectors * s->lanes;
     const double weights = w->frozen ? 0 : (double)w->blocks * channels * filters;
-    return (double)round_up(w->patches, tile) * (products + transforms * vectors_per_patch(s, w)) +
+    return (double)(round_up(w->patches, tile) * w->slices) *
+               (products + transforms * vectors_per_patch(s, w)) +
            weights * FILTER_CYCLES / s->lanes;
 }
 
@@ -137,11 +148,12 @@ static void emit_filters(const Scheduler *s, const Winograd *w, int buffer, bool
 }
 
 static void emit_hooks(const Scheduler *s, const Winograd *w) {
-    Frame frame = {{{"image", w->c.image_axes},
-                    {"channel", w->channel_axes},
+    Frame frame = {{{"image", w->image_axes},
+                    {"channel", w->layers > 1 ? w->c.channel_axes : w->channel_axes},
+                    {"z", w->slice_axis},
                     {"y", w->y->position},
                     {"x", w->x->position}},
-                   w->channels_last ? 1 : 3,
+                   w->channels_last ? 1 : 4,
                    s->lanes,
                    .unaligned = !w->channels_last,
                    .loads_zeros = true};
@@ -154,12 +166,19 @@ static void emit_hooks(const Scheduler *s, const Winograd *w) {
 static void emit_winograd(const Scheduler *s, const Winograd *w) {
     const bool large = comes_from_memory(s, w->image) || comes_from_memory(s, NULL);
     CONSTANTS(s, {"MR", w->tile.rows}, {"NR_VECTORS", w->tile.vectors},
-              {"CHANNELS_LAST", w->channels_last},
+              {"CHANNELS_LAST", w->channels_last}, {"LAYERS", w->layers},
               {"LIGHT_HOOK", load_cost(s, w->image) <= UNROLLED_COST});
     SIZES(s, {"MC", w->mc}, {"PREFETCH_FILTERS", w->filter_bytes > s->target->l2_bytes / 2});
-    ARGUMENTS(s, {"IMAGES", w->c.images}, {"HEIGHT", w->y->positions}, {"WIDTH", w->x->positions},
+    ARGUMENTS(s, {"IMAGES", w->images}, {"HEIGHT", w->y->positions}, {"WIDTH", w->x->positions},
               {"PATCHES_ACROSS", w->patches_across}, {"TASK_PANELS", w->task_panels},
               {"TASKS_PER_CLAIM", tasks_per_claim(s, w->tasks)}, {"PREFETCH", large});
+    const Interval slices = w->layers > 1 ? w->c.side[SIDE_Z].pixels : (Interval){0};
+    (w->layers > 1 ? add_arguments : add_constants)(s,
+                                                    (Constant[]){{"SLICES", w->slices},
+                                                                 {"TASK_SLICES", w->task_slices},
+                                                                 {"FIRST_SLICE", slices.low},
+                                                                 {"END_SLICE", slices.high + 1}},
+                                                    4);
     add_sized_scratch(s, w->scratch_bytes, s->threads);
     const int buffer = plan_add_buffer(s->emitter->schedule->plan, w->filter_bytes);
     if (w->frozen) {
@@ -184,15 +203,25 @@ bool cpu_schedule_winograd(Scheduler *s) {
         w.y->taps * w.x->taps > MOST_TAPS)
         return false;
     const Side *z = &c->side[SIDE_Z];
-    w.image =
-        stencil_planes(s->graph, c, (int64_t[]){z->taps, 1, 1},
-                       (int64_t[]){0, round_up(w.y->taps, 3) - 1, round_up(w.x->taps, 3) - 1});
+    int64_t planes[] = {z->taps, 1, 1};
+    int64_t halo[] = {0, round_up(w.y->taps, 3) - 1, round_up(w.x->taps, 3) - 1};
+    w.image = stencil_planes(s->graph, c, planes, halo);
     w.frozen = plan_is_frozen(s->emitter->schedule->plan, c->filter);
     w.channels_last = cost_along(s, &w, c->channel_axes, c->filter_axes) <
                       cost_along(s, &w, w.x->position, w.x->position);
     w.channel_axes = w.channels_last ? axes_joined(z->tap, c->channel_axes)
                                      : axes_joined(c->channel_axes, z->tap);
     w.channels = c->channels * z->taps;
+    w.layers = w.task_slices = 1;
+    if (!w.channels_last && z->taps > 1 && has_unit_steps(z)) {
+        w.layers = z->taps;
+        w.slice_axis = z->position;
+        planes[SIDE_Z] = 1, halo[SIDE_Z] = z->taps - 1;
+        w.image = stencil_planes(s->graph, c, planes, halo);
+    }
+    w.image_axes = axes_without(c->image_axes, w.slice_axis);
+    w.slices = axes_extent(w.slice_axis, &c->image->shape);
+    w.images = c->images / w.slices;
     w.blocks = ceil_div(w.y->taps, 3) * ceil_div(w.x->taps, 3);
 
     /* Rows of whole vectors may be worth some dead patches. */

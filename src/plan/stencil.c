@@ -52,13 +52,15 @@ static bool is_zero_padding(const Node *node, Box box) {
     return is_zero_padding(node->args[0], box);
 }
 
-/* A zero tap matters only to a pixel that is not finite. A transposed convolution that has such
- * taps masks the pixels in its direct pair, and its guard looks for those. */
-static bool may_skip_zero_taps(const Node *contraction, const Node *image) {
+/* An operand's zeros matter only where the other is not finite. A transposed convolution masks that
+ * other one in its direct pair, and its guard looks for such values. */
+static bool may_skip_zeros(const Node *contraction, const Node *operand) {
     Node *const *args = contraction->args;
-    return contraction->arg_count > CONTRACT_UNSAFE && image == args[CONTRACT_A] &&
-           args[CONTRACT_DIRECT_A] != image &&
-           shape_equal(&args[CONTRACT_DIRECT_A]->shape, &image->shape);
+    if (contraction->arg_count <= CONTRACT_UNSAFE)
+        return false;
+    const int other = operand == args[CONTRACT_A] ? CONTRACT_B : CONTRACT_A;
+    const Node *direct = args[CONTRACT_DIRECT_A + other];
+    return direct != args[other] && shape_equal(&direct->shape, &operand->shape);
 }
 
 static void narrow_to(Box *box, Axes one_or_none, int64_t index) {
@@ -77,6 +79,22 @@ static uint64_t nonzero_taps(const Node *filter, const Side *side) {
         live |= (uint64_t)!is_zero_padding(filter, box) << bit % 64;
     }
     return live;
+}
+
+static bool is_padding_at(const Node *image, const Side *side, int64_t position, int64_t tap) {
+    Box box = {.size = image->shape};
+    narrow_to(&box, side->position, position);
+    narrow_to(&box, side->tap, tap);
+    return is_zero_padding(image, box);
+}
+
+/* Looks as far as the first and the last windows reach. */
+static void trim_padding(const Node *image, Side *side) {
+    const int64_t last = side->positions - 1;
+    for (int64_t tap = 0; tap < side->taps && is_padding_at(image, side, 0, tap); tap++)
+        side->pixels.low++;
+    for (int64_t tap = side->taps - 1; tap >= 0 && is_padding_at(image, side, last, tap); tap--)
+        side->pixels.high--;
 }
 
 static Side side_along(const Product *product, int position, Axes free_taps) {
@@ -106,7 +124,11 @@ static bool match(const Node *contraction, Product product, Stencil *stencil) {
         side.taps = axes_extent(side.tap, shape);
         side.phases = axes_extent(side.phase, shape);
         side.live_taps =
-            may_skip_zero_taps(contraction, s.image) ? nonzero_taps(s.filter, &side) : UINT64_MAX;
+            may_skip_zeros(contraction, s.filter) ? nonzero_taps(s.filter, &side) : UINT64_MAX;
+        side.pixels =
+            (Interval){0, (side.positions - 1) * side.stride + (side.taps - 1) * side.dilation};
+        if (side.dilation == 1 && may_skip_zeros(contraction, s.image))
+            trim_padding(s.image, &side);
         s.side[i] = side;
         s.tap_axes = axes_joined(s.tap_axes, side.tap);
         s.phase_axes = axes_joined(s.phase_axes, side.phase);

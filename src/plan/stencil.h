@@ -15,6 +15,7 @@ typedef struct Side {
     int64_t stride, dilation; /* With no common divisor. */
     /* Bit (phase * taps + tap) % 64 is clear if the sum may leave that tap out. */
     uint64_t live_taps;
+    Interval pixels; /* The sum may leave out those before and after. */
 } Side;
 
 typedef struct Stencil {

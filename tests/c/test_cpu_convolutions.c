@@ -95,6 +95,8 @@ static void test_winograd(void) {
     CHECK_FORMS(
         {"1, 12, 3, 6, 64", "40, 12, 3, 3, 3", "padding=[1, 0, 1]", "Winograd along rows",
          .frozen = true},
+        {"1, 16, 5, 4, 60", "16, 32, 2, 3, 5", "transposed=true", "Winograd along rows",
+         .pixel = INFINITY},
         {"1, 24, 8, 65", "48, 24, 5, 4", "padding=[1]", "Winograd along rows", .frozen = true,
          .pixel = INFINITY},
         {"1, 9, 12, 32", "64, 32, 4, 5", "padding=[2]", "Winograd along channels", true, true});

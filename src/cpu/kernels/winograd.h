@@ -68,22 +68,6 @@ INLINE void transform_pixels(Block block, vf pixels[PLANES], float *to, idx plan
             v_store(to + plane * plane_stride, pixels[plane]);
 }
 
-/* As multiply_tile, with a[i * row_step + k * k_step]. For each k it fetches `step` bytes further.
- */
-MICROKERNEL void multiply_planes(float *m, bool adds, const float *a, idx row_step, idx k_step,
-                                 const float *b, idx depth, const char *coming, idx step) {
-    Tile tile;
-    clear_tile(&tile);
-    for (idx k = 0; k < depth; k++, coming += step) {
-        if (CHANNELS_LAST)
-            fetch_line(coming);
-        UNROLL
-        for (int i = 0; i < MR; i++)
-            add_to_row(&tile, i, v_splat(a[i * row_step + k * k_step]), b + k * NR);
-    }
-    write_tile(m, NR, BLOCKS > 1 && adds, &tile);
-}
-
 /* A patch's four outputs, row by row. */
 INLINE void transform_back(vf y[4], const float *from, idx plane_stride) {
     vf rows[2][4];
@@ -107,7 +91,7 @@ INLINE void transform_back(vf y[4], const float *from, idx plane_stride) {
 
 /* A vector of outputs, as the store hook takes it. */
 typedef struct Outputs {
-    idx image, filter, y, x;
+    idx image, filter, z, y, x;
     lanes_t live;
 } Outputs;
 
@@ -122,8 +106,9 @@ static __attribute__((noinline, cold)) vf convolve_directly(Args pointers, Outpu
                 load_filter(args, 0, 0, least(at.filter + lane, FILTERS - 1), k, 1, (float *)&one);
                 weights[lane] = one[0];
             }
-            load_image(args, at.image, channel, at.y + tap / TAPS_X, at.x + tap % TAPS_X,
-                       CHANNELS_LAST ? 1 : at.live, (float *)&pixels);
+            load_image(args, at.image, channel / LAYERS, at.z + channel % LAYERS,
+                       at.y + tap / TAPS_X, at.x + tap % TAPS_X, CHANNELS_LAST ? 1 : at.live,
+                       (float *)&pixels);
             sum = CHANNELS_LAST ? v_fma(weights, v_splat(pixels[0]), sum)
                                 : v_fma(v_splat(weights[0]), pixels, sum);
         }
@@ -144,7 +129,8 @@ INLINE void store_guarded(const Args *args, const Outputs at[4], vf y[4]) {
     UNROLL
     for (int i = 0; i < 4; i++)
         if (at[i].live)
-            store(args, at[i].image, at[i].filter, at[i].y, at[i].x, at[i].live, (float *)&y[i]);
+            store(args, at[i].image, at[i].filter, at[i].z, at[i].y, at[i].x, at[i].live,
+                  (float *)&y[i]);
 }
 
 #endif

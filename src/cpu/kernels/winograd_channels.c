@@ -9,7 +9,8 @@
 /* The first output of a patch. */
 INLINE Outputs corner_of(const Args *args, idx patch) {
     const idx row = patch / PATCHES_ACROSS;
-    return (Outputs){row / PATCHES_DOWN, 0, row % PATCHES_DOWN * 2, patch % PATCHES_ACROSS * 2, 0};
+    return (Outputs){row / PATCHES_DOWN,         0, 0, row % PATCHES_DOWN * 2,
+                     patch % PATCHES_ACROSS * 2, 0};
 }
 
 /* Where a side is odd, its last patch has no fourth pixel, and no output that needs one. */
@@ -21,7 +22,7 @@ INLINE void load_pixels(const Args *args, Block block, Outputs corner, idx chann
         UNROLL
         for (int column = 0; column < 4; column++) {
             const idx x = WIDTH % 2 ? least(corner.x + column, WIDTH + 1) : corner.x + column;
-            load_image(args, corner.image, channel, block.y + y, block.x + x,
+            load_image(args, corner.image, channel, 0, block.y + y, block.x + x,
                        lanes_from(channel, CHANNELS), (float *)&pixels[4 * row + column]);
         }
     }
@@ -34,8 +35,8 @@ INLINE void finish_patch(const Args *args, const float *m, Outputs corner, Range
         transform_back(y, m + (filter - filters.first), M_PLANE);
         UNROLL
         for (int i = 0; i < 4; i++) {
-            at[i] = (Outputs){corner.image, filter, corner.y + i / 2, corner.x + i % 2,
-                              lanes_from(filter, FILTERS)};
+            at[i] = (Outputs){corner.image,     filter,           0,
+                              corner.y + i / 2, corner.x + i % 2, lanes_from(filter, FILTERS)};
             if ((HEIGHT % 2 && at[i].y == HEIGHT) || (WIDTH % 2 && at[i].x == WIDTH))
                 at[i].live = 0;
         }
@@ -50,8 +51,9 @@ INLINE void prefetch_pixels(const Args *args, Range patches) {
         const Outputs corner = corner_of(args, patch);
         for (int i = 0; i < 4; i++)
             for (idx channel = 0; channel < CHANNELS; channel += LINE_FLOATS)
-                load_image(PREFETCHING(args), corner.image, channel, corner.y + TAPS_Y - 1 + i / 2,
-                           corner.x + TAPS_X - 1 + i % 2, ALL_LANES, unused);
+                load_image(PREFETCHING(args), corner.image, channel, 0,
+                           corner.y + TAPS_Y - 1 + i / 2, corner.x + TAPS_X - 1 + i % 2, ALL_LANES,
+                           unused);
     }
 }
 
@@ -68,15 +70,30 @@ INLINE void transform_patches(const Args *args, Scratch scratch, idx block, Rang
     }
 }
 
+/* As multiply_tile, while it fetches `step` bytes from `coming` for each channel. */
+MICROKERNEL void multiply_patches(float *m, bool adds, const float *v, const float *u, idx channels,
+                                  const char *coming, idx step) {
+    const idx stride = blocks_in(channels, LANES) * LANES;
+    Tile tile;
+    clear_tile(&tile);
+    for (idx channel = 0; channel < channels; channel++, coming += step) {
+        fetch_line(coming);
+        UNROLL
+        for (int i = 0; i < MR; i++)
+            add_to_row(&tile, i, v_splat(v[i * stride + channel]), u + channel * NR);
+    }
+    write_tile(m, NR, BLOCKS > 1 && adds, &tile);
+}
+
 /* The tiles share the fetching of the next plane of filters. */
 INLINE void multiply_plane(const Args *args, Scratch scratch, idx block, int plane, const float *u,
                            idx patches) {
     const idx step = least(blocks_in(NR * sizeof(float), blocks_in(patches, MR)), 64);
     const char *coming = (const char *)(u + FILTER_PLANE);
     for (idx row = 0; row < patches; row += MR, coming += step * CHANNELS)
-        multiply_planes(&scratch.m[plane * M_PLANE + row * NR], block > 0,
-                        &scratch.v[(block * PLANES + plane) * V_PLANE + row * CHANNEL_STRIDE],
-                        CHANNEL_STRIDE, 1, u, CHANNELS, coming, PREFETCH_FILTERS ? step : 0);
+        multiply_patches(&scratch.m[plane * M_PLANE + row * NR], block > 0,
+                         &scratch.v[(block * PLANES + plane) * V_PLANE + row * CHANNEL_STRIDE], u,
+                         CHANNELS, coming, PREFETCH_FILTERS ? step : 0);
 }
 
 INLINE void run_task(const Args *args, Scratch scratch, Range patches, Range panels) {
