@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Confirms and times the CUDA back end on a GPU host. It builds offline, with the host's own Python.
 #
-#     check.sh [STAGE...]     tests, sanitize, pytorch, sweep, bench; by default all
+#     check.sh [STAGE...]     tests, sanitize, pytorch, sweep, half, models, bench; by default all
 #
 # Leaves build-gpu/gpu-check.tar.gz, and ends with a short table.
 set -uo pipefail
@@ -20,7 +20,7 @@ stage_tests() {
 stage_sanitize() {
   local tool status=0
   for tool in memcheck racecheck; do
-    SUITES=variants tests/gpu/run_c_tests.sh "$build/tests" \
+    SUITES='cuda_variants cuda_half' tests/gpu/run_c_tests.sh "$build/tests" \
       compute-sanitizer --error-exitcode 1 --tool $tool || status=1
   done
   return $status
@@ -31,9 +31,23 @@ stage_pytorch() {
     "$python" -m pytest -q -m cuda -n $((jobs < 14 ? jobs : 14)) --tb=short tests
 }
 
-stage_sweep() {
+sweep() {
+  local file=$1
+  shift
   # shellcheck disable=SC2086
-  "$python" tests/gpu/sweep.py "$results/sweep.jsonl" ${SWEEP_FLAGS:-}
+  "$python" tests/gpu/sweep.py "$results/$file" "$@" ${SWEEP_FLAGS:-}
+}
+
+stage_sweep() {
+  sweep sweep.jsonl
+}
+
+stage_half() {
+  sweep half.jsonl --group half
+}
+
+stage_models() {
+  sweep models.jsonl --group models
 }
 
 bench() {
@@ -57,9 +71,9 @@ cmake -S . -B "$build" -DPython_EXECUTABLE="$python" --log-level=WARNING >/dev/n
 rm -rf "$results" && mkdir "$results"
 
 status=0
-for stage in ${*:-tests sanitize pytorch sweep bench}; do
+for stage in ${*:-tests sanitize pytorch sweep half models bench}; do
   if ! declare -F "stage_$stage" >/dev/null; then
-    echo "there is no stage '$stage': use tests, sanitize, pytorch, sweep or bench" >&2
+    echo "there is no stage '$stage': use tests, sanitize, pytorch, sweep, half, models or bench" >&2
     exit 2
   fi
   started=$SECONDS verdict=passed

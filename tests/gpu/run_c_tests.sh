@@ -20,8 +20,9 @@ run_one() {
 }
 export -f run_one
 
-for suite in ${SUITES:-probes host variants templates random}; do
-  for test in $("$folder/test_cuda_$suite" --list || echo unlisted); do
-    printf '%s\0' "$folder/test_cuda_$suite" "$test"
+usual='cuda_probes cuda_host cuda_variants cuda_half cuda_sizes cuda_templates cuda_random'
+for suite in ${SUITES:-$usual attention scatter transposed session}; do
+  for test in $("$folder/test_$suite" --list || echo unlisted); do
+    printf '%s\0' "$folder/test_$suite" "$test"
   done
 done | xargs -0 -n 2 -P "${JOBS:-$(nproc)}" bash -c 'run_one "$@"' run_one "$@"

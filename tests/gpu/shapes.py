@@ -12,7 +12,7 @@ from balun.tools.problems import find_problems
 PORTABLE = "portable"  # Stands for BALUN_CUDA_TIER=sm_80 among the values of BALUN_CUDA_TUNE.
 THIN = "thin_threads=128,thin_resident=4 thin_resident=3"
 SCAN = "team_depth=20,scan_resident=2 team_depth=32 team_depth=48"
-COLUMNS = "team_depth=8 team_depth=16 team=8 team=16"
+COLUMNS = "team_depth=8 team_depth=16 team=8 team=32"
 PATCHES = " ".join(
     f"contract_forms=4,patch_filters={filters},patch_fragments={fragments}"
     for filters, fragments in ((128, 1), (64, 1), (64, 2))
@@ -29,11 +29,21 @@ CLUSTERS = " ".join(
 )
 
 
+def compiled_with(dynamic=False, **options):
+    options = {"strict": True, **options}
+    return lambda model, _: torch.compile(model, backend="balun", dynamic=dynamic, options=options)
+
+
+FOR_FIXED_SIZES = compiled_with()
+
+
 @dataclass
 class Shape:
     build: Callable[[], tuple[Callable, list[torch.Tensor]]]
     choices: str = ""  # Values of BALUN_CUDA_TUNE, separated by spaces.
-    tf32: bool = True  # PyTorch's switch for convolutions.
+    tf32: bool = True  # PyTorch's switch for convolutions and recurrent layers.
+    contender: Callable = FOR_FIXED_SIZES  # From the model and its inputs to what is judged.
+    outputs_only: bool = False  # Whether the contender's strides are its own affair.
 
 
 def workload(name, choices="", **more):
@@ -120,7 +130,9 @@ SHAPES = {
     "matmul 4096": program(
         torch.mm, (4096, 4096), (4096, 4096), choices=f"{PORTABLE} wgmma_band=8 wgmma_band=32"
     ),
-    "matmul, long k": program(torch.mm, (256, 1 << 19), (1 << 19, 256)),
+    "matmul, long k": program(
+        torch.mm, (256, 1 << 19), (1 << 19, 256), choices="mma_stagger=1000000 mma_tile=2"
+    ),
     "matmul 8192": program(torch.mm, (8192, 8192), (8192, 8192)),
     "matmul odd, transposed, GELU": program(
         lambda a, b: F.gelu((a - 0.5).t() @ b.t()), (5003, 4099), (4501, 5003)
@@ -152,6 +164,12 @@ SHAPES = {
     ),
     "conv transposed 3-D": layers(
         lambda: nn.ConvTranspose3d(32, 64, 3, 2, 1, 1), (16, 32, 16, 32, 32), choices=PATCHES
+    ),
+    "conv transposed, dilated": layers(
+        lambda: nn.ConvTranspose2d(32, 64, 3, 5, 1, dilation=2), (16, 32, 64, 128), choices=PATCHES
+    ),
+    "conv transposed 1-D, dilated": layers(
+        lambda: nn.ConvTranspose1d(32, 64, 3, 2, 1, dilation=2), (16, 32, 131072)
     ),
     "conv depthwise": convolution(
         (16, 64, 256, 256), 64, 3, groups=64, choices="stencil_rows=4 stencil_rows=16"
@@ -187,13 +205,17 @@ SHAPES = {
     "softmax, 16 channels": program(
         lambda x: x.softmax(1), (128, 16, 32, 64, 64), choices=IN_REGISTERS
     ),
-    "log-softmax, columns": program(lambda x: x.log_softmax(0), (4096, 65536), choices=IN_SHARED),
+    "log-softmax, columns": program(
+        lambda x: x.log_softmax(0),
+        (4096, 65536),
+        choices=f"{IN_SHARED} pass_columns=16 pass_columns=64",
+    ),
     "logsumexp": program(lambda x: x.logsumexp(1), (16384, 16384), choices=REDUCE),
     "layer norm": layers(lambda: nn.LayerNorm(4096), (1 << 16, 4096), choices=IN_REGISTERS),
     "group norm": layers(lambda: nn.GroupNorm(8, 64), (256, 64, 126, 126), choices=IN_SHARED),
     "instance norm": layers(lambda: nn.InstanceNorm2d(64), (16, 64, 512, 512), choices=IN_SHARED),
     "L2 norm, channels": program(F.normalize, (16, 64, 512, 512), choices=IN_REGISTERS),
     "L1 norm, odd rows": program(lambda x: F.normalize(x, 1), (4096, 65535), choices=IN_SHARED),
-    "pointwise": program(lambda x: x * 2, (1 << 28,), choices="map_items=2 map_items=4"),
+    "pointwise": program(lambda x: x * 2, (1 << 28,), choices="map_items=1 map_items=4"),
     "many small kernels": program(alternating, (64, 64)),
 }

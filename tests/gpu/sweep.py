@@ -1,7 +1,8 @@
-"""Checks and times every tile choice of shapes.py on a GPU: a line of JSON each, and a table.
+"""Checks and times the rows of shapes.py or features.py, with their tile choices, on a GPU.
 
-Each shape has a process, so that they compile side by side and a hang costs one row. They take
-turns on the GPU. Times are medians, by KernelBench's protocol otherwise.
+It gives a line of JSON each, and a table. Each shape has a process, so that they compile side by
+side and a hang costs one row. They take turns on the GPU. Times are medians,
+by KernelBench's protocol otherwise.
 """
 
 import argparse
@@ -17,6 +18,7 @@ from contextlib import contextmanager
 from functools import partial
 
 import torch
+from features import GROUPS
 from shapes import PORTABLE, SHAPES, workload
 
 import balun
@@ -51,14 +53,23 @@ def choose(choice):
     os.environ["BALUN_CUDA_TUNE"] = choice
 
 
-def sweep(name, defaults_only, lock_path, results_path):
-    shape = SHAPES[name]
+def forget_kernels(segments):
+    """So that the next call compiles under the next choice, without being traced again."""
+    for segment in segments:
+        sessions = segment.run_kernel.segment.sessions
+        for addresses in list(sessions.by_addresses):
+            sessions.end(addresses)
+
+
+def sweep(name, shape, defaults_only, lock_path, results_path):
     torch.set_grad_enabled(False)
-    torch.backends.cudnn.conv.fp32_precision = "tf32" if shape.tf32 else "ieee"
+    balun.allow_rnn()
+    precision = "tf32" if shape.tf32 else "ieee"
+    torch.backends.cudnn.conv.fp32_precision = torch.backends.cudnn.rnn.fp32_precision = precision
     with torch.device("cuda"):
         model, inputs = shape.build()
         flush = torch.empty(L2_FLUSH_BYTES // 8, dtype=torch.int64)
-    compiled = torch.compile(model, backend="balun", dynamic=False, options={"strict": True})
+    compiled = shape.contender(model, inputs)
     with turn_on_gpu(lock_path):
         reference = Reference(model, inputs, read_only=True)
         eager = milliseconds(partial(model, *inputs), flush)
@@ -68,18 +79,22 @@ def sweep(name, defaults_only, lock_path, results_path):
         choose(choice)
         with balun.record(timing=True) as recording:
             compiled(*inputs)
-        segment = recording.segments[0]  # Only a random operator makes more than one.
-        kernels = segment.report["kernels"]
+        segments = recording.segments  # An exported model has none.
+        kernels = [kernel for segment in segments for kernel in segment.report["kernels"]]
         with turn_on_gpu(lock_path):
             reference.restore()
-            verdict = reference.judge(compiled)
+            verdict = reference.compare(
+                reference.observe(compiled), outputs_only=shape.outputs_only
+            )
             row = {"shape": name, "choice": choice, "eager_ms": eager} | verdict.as_json()
             row["ms"] = milliseconds(partial(compiled, *inputs), flush)
             row["kernel_ms"] = [
-                milliseconds(partial(segment.run_kernel, i), flush) for i in range(len(kernels))[:6]
+                milliseconds(partial(segment.run_kernel, i), flush)
+                for segment in segments[:1]
+                for i in range(len(segment.report["kernels"]))[:6]
             ]
-            segment.run_kernel.segment.cache.clear()
-            del recording, segment
+            forget_kernels(segments)
+            del recording, segments
         row["bytes"] = sum(kernel["bytes"] for kernel in kernels if not kernel["conditional"])
         row["variants"] = [launch["variant"] for kernel in kernels for launch in kernel["launches"]]
         with open(results_path, "a") as results:
@@ -100,14 +115,16 @@ def print_table(rows):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("results", help="the file of JSON lines to write")
+    parser.add_argument("--group", choices=GROUPS, help="of features.py, in place of shapes.py")
     parser.add_argument("--only", default="", help="a regular expression for the shapes' names")
     parser.add_argument("--defaults", action="store_true", help="try no other tile choices")
     parser.add_argument("--jobs", type=int, default=min(8, os.cpu_count()))
     parser.add_argument("--problems", help="a folder of KernelBench files, to join the shapes")
     options = parser.parse_args()
+    shapes = GROUPS.get(options.group, SHAPES)
     for problem in find_problems([options.problems] if options.problems else []):
-        SHAPES[problem.name] = workload(str(problem.path))
-    names = [name for name in SHAPES if re.search(options.only, name)]
+        shapes[problem.name] = workload(str(problem.path))
+    names = [name for name in shapes if re.search(options.only, name)]
     open(options.results, "w").close()
 
     # Forked before CUDA starts, so PyTorch is imported once.
@@ -118,8 +135,9 @@ def main():
         waiting = names[::-1]
         while waiting or running:
             while waiting and len(running) < options.jobs:
-                arguments = (waiting.pop(), options.defaults, lock.name, options.results)
-                process = context.Process(target=sweep, name=arguments[0], args=arguments)
+                name = waiting.pop()
+                arguments = (name, shapes[name], options.defaults, lock.name, options.results)
+                process = context.Process(target=sweep, name=name, args=arguments)
                 process.start()
                 running[process.sentinel] = process
             for sentinel in multiprocessing.connection.wait(running):

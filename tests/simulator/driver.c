@@ -244,9 +244,10 @@ static Result run_node(const Node *node) {
     const Module *function = node->launch.function;
     pthread_mutex_lock(&machine_lock);
     sim_statistics.kernels_run[*function->context]++;
-    const char *problem = run_grid(&(Grid){
-        function->kernel, node->arguments, (int)node->launch.grid[0], (int)node->launch.block[0],
-        (int)node->launch.shared_bytes, *function->context, multiprocessors(), setting("seed", 1)});
+    const char *problem = run_grid(
+        &(Grid){function->kernel, node->arguments, (int)node->launch.grid[0],
+                (int)node->launch.block[0], (int)node->launch.shared_bytes, *function->context,
+                multiprocessors(), setting("seed", 1), setting("host_memory", 0)});
     const Result result = problem ? refuse(LAUNCH_FAILED, problem) : SUCCESS;
     pthread_mutex_unlock(&machine_lock);
     return result;

@@ -98,6 +98,7 @@ typedef struct Grid {
     const void *arguments;
     int blocks, threads, shared_bytes;
     int device, multiprocessors, seed;
+    bool on_host_memory; /* Whose bounds are unknown. */
 } Grid;
 
 extern Grid grid;

@@ -50,7 +50,7 @@ static void check_alignment(const void *pointer, int alignment, const char *inst
         fault("%s is misaligned: %p is no multiple of %d", instruction, pointer, alignment);
 }
 
-/* A caller who allocates nothing is passing host memory, whose bounds are unknown. */
+/* Host memory has unknown bounds, and a caller who allocates nothing is passing that. */
 void check_global(const void *pointer, int bytes, int alignment, const char *instruction) {
     check_alignment(pointer, alignment, instruction);
     const uintptr_t address = (uintptr_t)pointer;
@@ -58,7 +58,7 @@ void check_global(const void *pointer, int bytes, int alignment, const char *ins
         if (address >= each->low && address + (size_t)bytes <= each->high &&
             each->device == grid.device)
             return;
-    if (allocations)
+    if (allocations && !grid.on_host_memory)
         fault("%s of %d bytes at %p is outside the device's memory", instruction, bytes, pointer);
 }
 
