@@ -28,7 +28,19 @@ target_include_directories(balun_core PUBLIC include src)
 target_compile_definitions(balun_core PUBLIC _GNU_SOURCE)
 target_link_libraries(balun_core PUBLIC m ${CMAKE_DL_LIBS} Threads::Threads)
 
+set_property(SOURCE src/model/kernels.c runner/main.c
+             PROPERTY COMPILE_DEFINITIONS BALUN_VERSION="${PROJECT_VERSION}")
+
 include(cmake/libraries.cmake)
+
+add_executable(balun-run runner/main.c runner/npy.c)
+target_link_libraries(balun-run PRIVATE balun_core)
+set_target_properties(balun-run PROPERTIES RUNTIME_OUTPUT_DIRECTORY bin)
+if(SKBUILD)
+  install(TARGETS balun-run DESTINATION ${SKBUILD_SCRIPTS_DIR})
+else()
+  install(TARGETS balun-run)
+endif()
 
 option(BALUN_PYTHON "Build the Python package" ${PROJECT_IS_TOP_LEVEL})
 if(BALUN_PYTHON)
@@ -42,6 +54,8 @@ if(BALUN_TESTS)
 
   add_executable(example_mlp examples/mlp.c)
   target_link_libraries(example_mlp PRIVATE balun)
+  add_executable(example_classify examples/classify.c)
+  target_link_libraries(example_classify PRIVATE balun)
   add_test(NAME example_mlp COMMAND example_mlp)
   set_tests_properties(example_mlp PROPERTIES
                        PASS_REGULAR_EXPRESSION [[y = ..4\.5, 7., .0, 1..]]

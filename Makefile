@@ -5,9 +5,9 @@ JOBS ?= $(shell nproc)
 
 VENV_PYTHON = .venv/bin/python
 STAGED = PYTHONPATH=$(CURDIR)/build/python
-C_FILES = $(shell find include src python tests examples -name '*.[ch]' -o -name '*.cu' -o -name '*.cuh')
+C_FILES = $(shell find include src runner python tests examples -name '*.[ch]' -o -name '*.cu' -o -name '*.cuh')
 # Kernel templates compile only behind a generated header, which KERNEL_UNITS gives the CUDA ones.
-TIDY_FILES = $(wildcard src/*/*.c python/extension/*.c examples/*.c tests/simulator/*.c)
+TIDY_FILES = $(wildcard src/*/*.c runner/*.c python/extension/*.c examples/*.c tests/simulator/*.c)
 KERNEL_UNITS = build/kernel-units
 
 .PHONY: build venv test lint format operators opinfo bench gpu-check clean

@@ -58,3 +58,30 @@ def conflict(values: tuple[Any, ...], roles: str, /) -> bool:
 
 def advise_huge_pages(address: int, size: int, /) -> None: ...
 def advise_reclaimable(address: int, size: int, /) -> None: ...
+def save(
+    text: str,
+    folder: bytes,
+    weights: list[tuple[str, int, int]],
+    sizes: list[tuple[str, int, int]],
+    targets: list[str],
+    threads: list[int],
+    output_names: list[str],
+    tf32_matmul: bool,
+    tf32_convolution: bool,
+    metadata: str,
+    /,
+) -> None:
+    """balun_model_save. A weight is a name, an address and a length."""
+
+def load(
+    folder: bytes, cuda: bool, device_index: int, recompile: bool, /
+) -> tuple[object, list[Any], list[Any], list[tuple[str, int, int | None]], str, str]:
+    """The model, and its signature: inputs, outputs, sizes, metadata and kernels."""
+
+def run_model(
+    model: object, inputs: list[Any], outputs: list[Any] | None, stream: int, /
+) -> list[tuple[str, tuple[int, ...]]]:
+    """Returns the outputs' types. Without outputs it only prepares."""
+
+def borrow(capsule: object, /) -> tuple[int, int, int, tuple[int, ...], tuple[int, ...] | None]:
+    """A DLPack tensor's address, type code, element size, shape and strides."""

@@ -22,4 +22,11 @@ PyObject *core_dispatcher(PyObject *module, PyObject *arguments);
 PyObject *core_run_kernel(PyObject *module, PyObject *arguments);
 PyObject *core_conflict(PyObject *module, PyObject *arguments);
 
+PyObject *core_save(PyObject *module, PyObject *arguments);
+PyObject *core_load(PyObject *module, PyObject *arguments);
+PyObject *core_run_model(PyObject *module, PyObject *arguments);
+PyObject *core_borrow(PyObject *module, PyObject *capsule);
+
+PyObject *tuple_of_integers(const int64_t *values, int count);
+
 #endif

@@ -84,10 +84,19 @@ static void describe_arguments(balun_executable *executable, const Graph *graph,
     executable->description = (balun_description){inputs, outputs, 0, types, types + inputs};
 }
 
+Backend *backend_for(Arena *arena, const balun_options *options, bool runs) {
+    const Processor *imitated = options->session ? options->session->imitated : NULL;
+    Backend *backend = options->device != BALUN_CUDA ? cpu_backend(arena)
+                       : imitated && !runs           ? cuda_backend_without_device(arena)
+                                                     : cuda_backend(arena, options->device_index);
+    if (imitated)
+        backend->imitate(backend, imitated);
+    return backend;
+}
+
 /* Returns the back end that the graph has been rewritten for. */
-static Backend *rewritten(Arena *arena, Graph *graph, const balun_options *options) {
-    Backend *backend = options->device == BALUN_CUDA ? cuda_backend(arena, options->device_index)
-                                                     : cpu_backend(arena);
+static Backend *rewritten(Arena *arena, Graph *graph, const balun_options *options, bool runs) {
+    Backend *backend = backend_for(arena, options, runs);
     rewrite_graph(graph, backend->loop_weight_bytes);
     graph_verify(graph);
     return backend;
@@ -97,7 +106,7 @@ static void generate_code(balun_executable *executable, Graph *graph,
                           const Compilation *compilation) {
     const balun_options *options = &compilation->options;
     Arena *arena = &executable->arena;
-    Backend *backend = rewritten(arena, graph, options);
+    Backend *backend = rewritten(arena, graph, options, true);
     Schedule *schedule = schedule_graph(graph, backend);
     if (options->session && options->sizes_vary && !session_knows(options->session, schedule))
         expect_neighbour(compilation->handle, options, graph);
@@ -160,10 +169,10 @@ static void match_routines(void *context) {
 static void expect(void *context) {
     Compilation *compilation = context;
     const balun_options *options = &compilation->options;
-    if (!options->session || !options->sizes_vary || options->device == BALUN_REFERENCE)
-        fail(BALUN_INVALID, "balun_expect needs a session, sizes_vary and a device with kernels");
+    if (!options->session || options->device == BALUN_REFERENCE)
+        fail(BALUN_INVALID, "balun_expect needs a session, and a device with kernels");
     Graph *graph = lowered(compilation, &compilation->arena);
-    Backend *backend = rewritten(&compilation->arena, graph, options);
+    Backend *backend = rewritten(&compilation->arena, graph, options, false);
     compilation->schedule = schedule_graph(graph, backend);
     session_enter(options->session, &compilation->arena, backend, match_routines, compilation);
 }

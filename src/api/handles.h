@@ -30,6 +30,9 @@ struct balun_executable {
     const Graph *reference;
 };
 
+/* Unless it `runs` kernels, the back end of a session that imitates a GPU needs none. */
+Backend *backend_for(Arena *arena, const balun_options *options, bool runs);
+
 /* The JSON of docs/c-api.md. `compiled` is null in the reference mode. */
 const char *report_json(Arena *arena, const Program *program, const balun_options *options,
                         const Graph *graph, const Executable *compiled, double seconds);

@@ -3,10 +3,13 @@
 
 #include "cpu/compiler.h"
 #include "cpu/schedule.h"
+#include "cpu/threads.h"
 #include "cpu/turns.h"
 
 #include <dlfcn.h>
+#include <limits.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/mman.h>
 
 typedef struct CpuBackend {
@@ -75,19 +78,49 @@ static void *allocate(Backend *backend, Arena *arena, int64_t bytes) {
     return memory;
 }
 
+static void copy(Backend *backend, void *to, const void *from, size_t bytes, void *stream) {
+    (void)backend, (void)stream;
+    memcpy(to, from, bytes);
+}
+
+/* The widest instructions, then the fewest threads that are enough, or else the most. */
+static int rate(const Backend *backend, const Processor *processor) {
+    const int narrowing = steps_below(((const CpuBackend *)backend)->target.isa, processor->target);
+    const int cores = processor->cores < threads_available() ? processor->cores
+                                                             : 3 * MOST_THREADS - processor->cores;
+    return narrowing < 0 ? 0 : INT_MAX - 3 * MOST_THREADS * (narrowing + 1) + cores;
+}
+
+static Caches caches_of(const Target *target) {
+    return (Caches){target->threads, target->l2_bytes, target->l3_bytes};
+}
+
+static void imitate(Backend *backend, const Processor *processor) {
+    const InstructionSet *isa = instruction_set_named(processor->target);
+    Target *target = &((CpuBackend *)backend)->target;
+    *target = (Target){.isa = isa,
+                       .l2_bytes = processor->near_bytes,
+                       .l3_bytes = processor->far_bytes,
+                       .threads = processor->cores};
+    backend->judge.caches = caches_of(target);
+    backend->target = isa->name;
+}
+
 Backend *cpu_backend(Arena *arena) {
     CpuBackend *cpu = NEW(arena, CpuBackend);
     cpu->target = host_target();
-    const Caches caches = {cpu->target.threads, cpu->target.l2_bytes, cpu->target.l3_bytes};
     cpu->backend = (Backend){.target = cpu->target.isa->name,
                              .synchronous = true,
-                             .judge = {cpu_objection, &cpu->target, caches,
+                             .judge = {cpu_objection, &cpu->target, caches_of(&cpu->target),
                                        .likes_channels_last = true, .pools_apart = cpu_pools_apart},
                              .schedule = schedule_kernel,
                              .open_toolchain = open_toolchain,
                              .compile = compile,
                              .load = load,
                              .run = run,
-                             .allocate = allocate};
+                             .allocate = allocate,
+                             .copy = copy,
+                             .rate = rate,
+                             .imitate = imitate};
     return &cpu->backend;
 }

@@ -21,4 +21,10 @@ typedef struct Target {
 /* This machine, with its best instruction set or the one that BALUN_CPU_TARGET names. */
 Target host_target(void);
 
+/* Of any architecture, so that kernels can be cross-compiled. Fails if there is none. */
+const InstructionSet *instruction_set_named(const char *name);
+
+/* How far down the named set is among those that `isa` includes, or -1 if it is not. */
+int steps_below(const InstructionSet *isa, const char *name);
+
 #endif

@@ -2,6 +2,7 @@
 #include "cuda/cuda.h"
 
 #include "cuda/driver.h"
+#include "cuda/gpus.h"
 #include "cuda/launch.h"
 #include "cuda/nvrtc.h"
 #include "cuda/schedule.h"
@@ -14,6 +15,9 @@
 /* CUdevice_attribute and CUfunction_attribute */
 enum { MULTIPROCESSORS = 16, MAJOR = 75, MINOR = 76, MOST_SHARED_BYTES = 97 };
 enum { DYNAMIC_SHARED_BYTES = 8 };
+
+/* Where there is no driver to say which NVRTC to look for. */
+enum { NEWEST_CUDA = 13000 };
 
 typedef struct CudaBackend {
     Backend base;
@@ -51,7 +55,8 @@ static void schedule_kernel(Backend *backend, Schedule *schedule, const Kernel *
 
 static const char *open_toolchain(Backend *backend, Arena *arena) {
     CudaBackend *cuda = (CudaBackend *)backend;
-    cuda->nvrtc = nvrtc_open(arena, cuda_driver()->version, backend->target);
+    cuda->nvrtc =
+        nvrtc_open(arena, cuda->context ? cuda_driver()->version : NEWEST_CUDA, backend->target);
     return nvrtc_identity(cuda->nvrtc);
 }
 
@@ -118,7 +123,7 @@ typedef struct Allocation {
 static void allocate_memory(void *context) {
     Allocation *allocation = context;
     cuda_check(cuda_driver()->cuMemAlloc_v2(&allocation->memory, allocation->bytes),
-               "allocate memory for prepared weights");
+               "allocate memory");
 }
 
 /* Kernels that read it may still be running. */
@@ -151,6 +156,59 @@ static void finish(Backend *backend) {
     on_device((CudaBackend *)backend, synchronise, NULL);
 }
 
+typedef struct Copy {
+    void *to;
+    const void *from;
+    size_t bytes;
+    void *stream;
+} Copy;
+
+static void copy_and_wait(void *context) {
+    const Copy *job = context;
+    const Driver *driver = cuda_driver();
+    cuda_check(driver->cuMemcpyAsync(job->to, job->from, job->bytes, job->stream), "copy a tensor");
+    cuda_check(driver->cuStreamSynchronize(job->stream), "wait for the stream");
+}
+
+static void copy(Backend *backend, void *to, const void *from, size_t bytes, void *stream) {
+    on_device((CudaBackend *)backend, copy_and_wait, &(Copy){to, from, bytes, stream});
+}
+
+static int rate(const Backend *backend, const Processor *processor) {
+    const Gpu *gpu = &((const CudaBackend *)backend)->gpu;
+    return gpu_rating(&(Processor){backend->target, gpu->multiprocessors, gpu->shared_bytes},
+                      processor);
+}
+
+static void imitate(Backend *backend, const Processor *processor) {
+    Gpu *gpu = &((CudaBackend *)backend)->gpu;
+    gpu->multiprocessors = processor->cores;
+    gpu->shared_bytes = (int)processor->near_bytes;
+    gpu->hopper = !strcmp(processor->target, "sm_90a");
+    backend->target = processor->target;
+    backend->loop_weight_bytes = cuda_loop_capacity(gpu);
+}
+
+Backend *cuda_backend_without_device(Arena *arena) {
+    CudaBackend *cuda = NEW(arena, CudaBackend);
+    const char *tuning = getenv("BALUN_CUDA_TUNE");
+    cuda->gpu.tuning = formatted(arena, "%s", tuning ? tuning : "");
+    const Caches caches = {.shared_bytes = 64 << 20,
+                           .objection = "a band that fits a GPU's cache is too short a launch"};
+    cuda->base = (Backend){.judge = {cuda_objection, &cuda->gpu, caches},
+                           .schedule = schedule_kernel,
+                           .open_toolchain = open_toolchain,
+                           .compile = compile,
+                           .load = load,
+                           .run = run,
+                           .allocate = allocate,
+                           .finish = finish,
+                           .copy = copy,
+                           .rate = rate,
+                           .imitate = imitate};
+    return &cuda->base;
+}
+
 static int attribute(int device, int which) {
     int value = 0;
     cuda_check(cuda_driver()->cuDeviceGetAttribute(&value, which, device), "describe the device");
@@ -180,28 +238,15 @@ Backend *cuda_backend(Arena *arena, int ordinal) {
              "use another GPU, or compile for the CPU",
              ordinal, capability / 10, capability % 10);
 
-    CudaBackend *cuda = NEW(arena, CudaBackend);
-    const char *tuning = getenv("BALUN_CUDA_TUNE");
-    cuda->gpu = (Gpu){.multiprocessors = attribute(device, MULTIPROCESSORS),
-                      .shared_bytes = attribute(device, MOST_SHARED_BYTES),
-                      .hopper = !portable_only() && capability == 90,
-                      .tuning = formatted(arena, "%s", tuning ? tuning : "")};
-    cuda->gpu.multiprocessors = tuned(&cuda->gpu, "multiprocessors", cuda->gpu.multiprocessors);
+    Backend *backend = cuda_backend_without_device(arena);
+    CudaBackend *cuda = (CudaBackend *)backend;
+    const bool hopper = !portable_only() && capability == 90;
+    imitate(backend,
+            &(Processor){formatted(arena, "sm_%d%s", capability, hopper ? "a" : ""),
+                         tuned(&cuda->gpu, "multiprocessors", attribute(device, MULTIPROCESSORS)),
+                         attribute(device, MOST_SHARED_BYTES)});
+    backend->device_index = ordinal;
     cuda->launcher = launcher_create(arena);
     cuda_check(driver->cuDevicePrimaryCtxRetain(&cuda->context, device), "open the device");
-    const Caches caches = {.shared_bytes = 64 << 20,
-                           .objection = "a band that fits a GPU's cache is too short a launch"};
-    cuda->base =
-        (Backend){.target = formatted(arena, "sm_%d%s", capability, cuda->gpu.hopper ? "a" : ""),
-                  .device_index = ordinal,
-                  .loop_weight_bytes = cuda_loop_capacity(&cuda->gpu),
-                  .judge = {cuda_objection, &cuda->gpu, caches},
-                  .schedule = schedule_kernel,
-                  .open_toolchain = open_toolchain,
-                  .compile = compile,
-                  .load = load,
-                  .run = run,
-                  .allocate = allocate,
-                  .finish = finish};
-    return &cuda->base;
+    return backend;
 }

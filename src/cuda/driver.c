@@ -53,6 +53,8 @@ static void load(void *unused) {
     BIND(cuCtxSynchronize);
     BIND(cuMemAlloc_v2);
     BIND(cuMemFree_v2);
+    BIND(cuMemcpyAsync);
+    BIND(cuStreamSynchronize);
     BIND(cuModuleLoadData);
     BIND(cuModuleGetFunction);
     BIND(cuFuncSetAttribute);

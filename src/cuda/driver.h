@@ -27,6 +27,8 @@ typedef struct Driver {
     Result (*cuCtxSynchronize)(void);
     Result (*cuMemAlloc_v2)(void **memory, size_t bytes);
     Result (*cuMemFree_v2)(void *memory);
+    Result (*cuMemcpyAsync)(void *to, const void *from, size_t bytes, void *stream);
+    Result (*cuStreamSynchronize)(void *stream);
     Result (*cuModuleLoadData)(void **module, const void *image);
     Result (*cuModuleGetFunction)(void **function, void *module, const char *name);
     Result (*cuFuncSetAttribute)(void *function, int attribute, int value);

@@ -12,6 +12,14 @@ typedef struct Step {
     void *function;
 } Step;
 
+/* All that schedules and binaries depend on, so that they can be made on another machine. */
+typedef struct Processor {
+    const char *target;
+    int cores;          /* Threads, or multiprocessors. */
+    int64_t near_bytes; /* A core's L2 cache, or a block's shared memory. */
+    int64_t far_bytes;  /* The cache that a CPU's cores share. */
+} Processor;
+
 /* One per executable, in its arena. A back end embeds this as the first member of its own state. */
 struct Backend {
     const char *target; /* What its binaries run on: "x86-64-v3", "sm_90a". */
@@ -48,6 +56,15 @@ struct Backend {
 
     /* Waits for all work on the device. Null for a synchronous one. */
     void (*finish)(Backend *backend);
+
+    /* To, from or within its memory, after the stream's work. It waits. */
+    void (*copy)(Backend *backend, void *to, const void *from, size_t bytes, void *stream);
+
+    /* How well code made for a processor suits this one. 0 means that it cannot run. */
+    int (*rate)(const Backend *backend, const Processor *processor);
+
+    /* From now on schedules and compiles as for that processor. */
+    void (*imitate)(Backend *backend, const Processor *processor);
 };
 
 /* A launch's Args has a word for each pointer, or one if there is none, then the sizes. */

@@ -25,7 +25,7 @@ const Term *literal_named(const char *name) {
     return NULL;
 }
 
-static const char *copy_word(Program *program, const char *word) {
+void check_name(const char *word) {
     if (!word)
         fail(BALUN_INVALID, "a name or string is null");
     const size_t length = name_length(word);
@@ -34,7 +34,11 @@ static const char *copy_word(Program *program, const char *word) {
              "'%.40s' is not a valid name or string: use 1 to %d letters, digits and underscores, "
              "with no digit first",
              word, MAX_NAME_LENGTH);
-    return arena_copy(program->arena, word, length + 1);
+}
+
+static const char *copy_word(Program *program, const char *word) {
+    check_name(word);
+    return arena_copy(program->arena, word, strlen(word) + 1);
 }
 
 static Name *find_slot(const Program *program, const char *name) {

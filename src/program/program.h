@@ -70,6 +70,9 @@ void program_update(Program *program, int input, int term);
 /* The term with this name, or -1. */
 int program_find(const Program *program, const char *name);
 
+/* Fails unless the text form can spell this name or string. */
+void check_name(const char *word);
+
 /* How many characters at the start of `text` form a name. */
 size_t name_length(const char *text);
 

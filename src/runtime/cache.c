@@ -157,6 +157,7 @@ void cache_provide(Arena *arena, Backend *backend, Binary *binaries, int count) 
         const char *key = formatted(arena, "\n%s\n%s", toolchain, binary->source);
         const uint64_t hash = hash_bytes(HASH_SEED, key, strlen(key));
         binary->path = formatted(arena, "%s/%016" PRIx64, directory, hash);
+        binary->trailer_bytes = strlen(key) + sizeof(uint64_t);
         trim_note_use(binary->path);
         binary->compiled = !holds(arena_scratch(arena), binary->path, key);
         if (binary->compiled) {

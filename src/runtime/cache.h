@@ -6,8 +6,9 @@
 
 typedef struct Binary {
     const char *source;
-    const char *path; /* Set by cache_provide. */
-    bool compiled;    /* Now, rather than found. */
+    const char *path;     /* Set by cache_provide. */
+    bool compiled;        /* Now, rather than found. */
+    size_t trailer_bytes; /* What follows the binary in that file. */
 } Binary;
 
 /* Finds each binary in the cache, compiling the missing ones in parallel. */

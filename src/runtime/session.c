@@ -108,6 +108,7 @@ void session_enter(Session *session, Arena *arena, const Backend *backend, void 
 
 Routine *session_add_routine(Session *session, const Source *source) {
     Routine *routine = shared_add(&session->routines, sizeof(Routine));
+    session->routines_added++;
     routine->source = source_copy(&routine->shared.arena, source);
     return routine;
 }

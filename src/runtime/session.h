@@ -31,6 +31,9 @@ struct balun_session {
     int64_t compiles;
     char target[32]; /* The back end's, from the first compile on. */
     int device_index;
+    int64_t routines_added;
+    /* Null, or what to compile for in place of the device. It outlasts every compile. */
+    const Processor *imitated;
 };
 
 typedef struct balun_session Session;

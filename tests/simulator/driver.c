@@ -157,6 +157,17 @@ Result cuMemcpy(void *to, const void *from, size_t bytes) {
     return SUCCESS;
 }
 
+Result cuMemcpyAsync(void *to, const void *from, size_t bytes, const void *stream) {
+    (void)stream;
+    return current_context() ? cuMemcpy(to, from, bytes)
+                             : refuse(INVALID_CONTEXT, "no context is current");
+}
+
+Result cuStreamSynchronize(const void *stream) {
+    (void)stream;
+    return SUCCESS;
+}
+
 /* A module, and also its one function. */
 typedef struct Module {
     void *library;

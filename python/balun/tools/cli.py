@@ -3,6 +3,7 @@
 import argparse
 import io
 import json
+import re
 import signal
 import sys
 from collections.abc import Callable, Sequence
@@ -46,6 +47,13 @@ def positive(kind: Callable[[str], float]) -> Callable[[str], float]:
     return number
 
 
+def variable_axis(text: str) -> tuple[str | None, int, str, int | None]:
+    found = re.fullmatch(r"(?:(\w+):)?(-?\d+)=([A-Za-z_]\w*)(?::(\d+))?", text)
+    if not found:
+        raise argparse.ArgumentTypeError(f"{text!r} is not like 0=batch or x:1=tokens:512")
+    return found[1], int(found[2]), found[3], int(found[4]) if found[4] else None
+
+
 def make_parser() -> Parser:
     problems = Parser(add_help=False, argument_default=argparse.SUPPRESS)
     add = problems.add_argument
@@ -76,7 +84,9 @@ def make_parser() -> Parser:
     add("--records", type=Path, metavar="DIR", help="write a KernelIndex record for each run")
     add("--plot", type=Path, metavar="FILE", help="draw speed-ups and a roofline")
 
-    parser = Parser(prog="balun", description="Measure, check and explain what Balun compiles.")
+    parser = Parser(
+        prog="balun", description="Measure, check, explain and export what Balun compiles."
+    )
     commands = parser.add_subparsers(dest="command", required=True)
 
     def command(name: str, about: str, *parents: Parser) -> Callable[..., argparse.Action]:
@@ -100,6 +110,21 @@ def make_parser() -> Parser:
     add("--ir", action="store_true", help="add the program and its IR")
     add("--source", action="store_true", help="add the generated source")
     add("--time", action="store_true", help="add a time for each kernel")
+    add = command("export", "write a model as a folder that runs without Python")
+    add("file", metavar="FILE", help="a problem file, or a built-in workload")
+    add("-o", "--output", type=Path, required=True, metavar="FOLDER", help="such as model.balun")
+    add("--weights", type=Path, metavar="FILE", help="a state_dict that torch.save wrote")
+    add("--dtype", choices=["float32", "float16", "bfloat16"], default="float32")
+    add(
+        "--axis",
+        type=variable_axis,
+        action="append",
+        default=[],
+        metavar="[INPUT:]AXIS=SIZE[:MOST]",
+        help="one that varies, as in 0=batch:64",
+    )
+    add("--target", action="append", default=[], help="x86-64-v3, sm_90a, ... (this processor)")
+    add("--threads", type=positive(int), action="append", default=[], help="to ship kernels for")
     add = command("report", "make tables, records and plots from `bench --json`", outputs)
     add("files", nargs="+", type=Path, metavar="FILE")
     add = command("compare", "rank records and KernelBench baselines, like with like")
@@ -190,6 +215,10 @@ def run(options: argparse.Namespace) -> int:
         from balun.tools.compare import compare
 
         return compare(tables.make_console(), options.files)
+    if options.command == "export":
+        from balun.tools.export import export_problem
+
+        return export_problem(options)
     check_outputs(options)
     if options.command == "report":
         results = [result for file in options.files for result in figures.read_results(file)]

@@ -1,0 +1,305 @@
+"""``balun.export``: traces a model to one program, which the C library saves with its weights."""
+
+import inspect
+import json
+import operator
+import os
+import re
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import fields
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch._dynamo.exc import UserError
+from torch._functorch.aot_autograd import aot_export_module
+from torch.export import Dim, ExportedProgram
+from torch.export.graph_signature import InputKind
+from torch.utils import _pytree as pytree
+
+from balun import _core, recurrent
+from balun.backend import DECOMPOSITIONS
+from balun.partition import belongs_to_pytorch, is_random
+from balun.segment import TF32_CONVOLUTION, TF32_MATMUL, cuda_switches
+from balun.translate import Prober, literal_dtype, statement
+
+KeyPath = list[Any]  # The keys and indices that lead to a tensor.
+Axes = dict[int, Dim]
+NO_LIMIT = 2**63 - 1
+SUGGESTED_RANGE = re.compile(r"Dim\('(\w+)'(?:, min=(\d+))?(?:, max=(\d+))?\)")
+# It only repeats what tracing has established.
+TYPE_ASSERTION = torch.ops.aten._assert_tensor_metadata.default
+
+
+def key_path(keys: Sequence[Any]) -> KeyPath:
+    return [getattr(key, fields(key)[0].name) for key in keys]
+
+
+def positional_names(function: Callable[..., Any]) -> list[str]:
+    if inspect.isbuiltin(function):
+        return []
+    parameters = inspect.signature(function).parameters.values()
+    return [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
+
+
+class Flat(torch.nn.Module):
+    """A model as a function from tensors to tensors. Its other arguments stay as they are."""
+
+    def __init__(self, model: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]):
+        super().__init__()
+        self.model = model
+        names = positional_names(getattr(model, "forward", model))
+        names += [f"input{i}" for i in range(len(names), len(args))]
+        arguments = dict(zip(names, args, strict=False))
+        leaves, structure = pytree.tree_flatten_with_path((arguments, dict(kwargs)))
+        found = [(key_path(keys[1:]), x) for keys, x in leaves if isinstance(x, Tensor)]
+        self.input_paths = [path for path, _ in found]
+
+        # Closures, because torch.export would take attributes for the model's own.
+        def fill(tensors: Sequence[Tensor]) -> Any:
+            rest = iter(tensors)
+            return structure.unflatten(next(rest) if torch.is_tensor(x) else x for _, x in leaves)
+
+        self.fill, self.examples = fill, lambda: [x for _, x in found]
+        self.found_output = (outputs := list[KeyPath]()).append
+        self.outputs = lambda: outputs
+
+    def forward(self, *tensors: Tensor) -> list[Tensor]:
+        arguments, kwargs = self.fill(tensors)
+        held = [(module, dict(module._buffers)) for module in self.modules()]
+        results = []
+        for keys, y in pytree.tree_flatten_with_path(self.model(*arguments.values(), **kwargs))[0]:
+            if isinstance(y, Tensor):
+                self.found_output(key_path(keys))
+                results.append(y)
+            elif y is not None:
+                raise _core.Unsupported(
+                    f"Balun cannot export a model whose result{pytree.keystr(keys)} is of type "
+                    f"{type(y).__name__}: only tensors and None can be returned"
+                )
+        return write_back(held, results)
+
+
+def write_back(
+    held: list[tuple[torch.nn.Module, dict[str, Any]]], ys: list[Tensor]
+) -> list[Tensor]:
+    """Turns ``self.buffer = ...`` into a copy. torch.export silently drops it in a submodule."""
+    copies = []
+    for module, buffers in held:
+        for name, new in module._buffers.items():
+            if new is (old := buffers.get(name)):
+                continue
+            if old is None or new is None or (old.shape, old.dtype) != (new.shape, new.dtype):
+                raise _core.Unsupported(f"Balun cannot export a change to the shape of '{name}'")
+            copies.append((old, new.clone()))
+        module._buffers.update(buffers)
+    ys = [y.clone() for y in ys] if copies else ys
+    for old, new in copies:
+        old.copy_(new)
+    return ys
+
+
+class Names:
+    """Names that the text form can spell, each given out once."""
+
+    def __init__(self) -> None:
+        self.taken = {"none", "true", "false", "inf", "nan"}
+
+    def fresh(self, *parts: Any) -> str:
+        stem = re.sub(r"\W|^(?=\d)", "_", "_".join(map(str, parts))[-100:] or "_", flags=re.ASCII)
+        name, count = stem, 0
+        while name in self.taken:
+            name = f"{stem}_{(count := count + 1)}"
+        self.taken.add(name)
+        return name
+
+
+def variable_axes(axes: Mapping[Any, Any], names: list[str], examples: list[Tensor]) -> list[Axes]:
+    """Each input's, from ``{axis: size}`` for them all and ``{input: {axis: size}}`` for one."""
+    for key in axes:
+        if key not in names and not any(key in range(-x.ndim, x.ndim) for x in examples):
+            raise ValueError(f"axes has the key {key!r}, which is no axis and none of {names}")
+    dims: dict[str, Dim] = {}
+    result = []
+    for name, x in zip(names, examples, strict=True):
+        chosen = {axis: size for axis, size in axes.items() if axis in range(-x.ndim, x.ndim)}
+        own = axes.get(name, {})
+        if not isinstance(own, Mapping) or any(axis not in range(-x.ndim, x.ndim) for axis in own):
+            raise ValueError(f"axes[{name!r}] must map some of its {x.ndim} axes to sizes")
+        found = {}
+        for axis, size in (*chosen.items(), *own.items()):
+            dim = Dim(size, min=1) if isinstance(size, str) else size
+            if type(dim) is not Dim:
+                raise ValueError(f"a size must be a name or a plain torch.export.Dim, not {size!r}")
+            found[axis % x.ndim] = dims.setdefault(dim.__name__, dim)
+        result.append(found)
+    return result
+
+
+def example_for(x: Tensor, axes: Axes) -> Tensor:
+    """A row-major copy. PyTorch takes any size of 1 for a constant, so such an axis is doubled."""
+    repeats = [2 if axis in axes and x.shape[axis] == 1 else 1 for axis in range(x.ndim)]
+    return x.detach().repeat(repeats).clone(memory_format=torch.contiguous_format)
+
+
+def trace(flat: Flat, axes: list[Axes]) -> tuple[ExportedProgram, list[Axes]]:
+    """Narrows the sizes' ranges to those that the model allows, as its table of positions may."""
+    examples = tuple(map(example_for, flat.examples(), axes))
+    flat.outputs().clear()
+    try:
+        shapes = (tuple(axes),) if any(axes) else None
+        return torch.export.export(flat, examples, dynamic_shapes=shapes, strict=False), axes
+    except UserError as error:
+        asked = {dim.__name__: dim for own in axes for dim in own.values()}
+        allowed = dict(asked)
+        for name, least, most in SUGGESTED_RANGE.findall(str(error)):
+            # A limit that the caller has set is not overruled.
+            old = asked.get(name)
+            if old and (old.max > NO_LIMIT or not most or int(most) == old.max):
+                new = Dim(name, min=max(old.min, int(least or 0)), max=int(most) if most else None)
+                allowed[name] = old if (new.min, new.max) == (old.min, old.max) else new
+        if all(allowed[name] is dim for name, dim in asked.items()):
+            raise
+    return trace(flat, [{axis: allowed[d.__name__] for axis, d in own.items()} for own in axes])
+
+
+def to_aten(exported: ExportedProgram) -> tuple[fx.GraphModule, dict[str, str]]:
+    """The graph that ``torch.compile`` would hand over. Its first results update these inputs."""
+    values = [node.meta["val"] for node in exported.graph.find_nodes(op="placeholder")]
+    before = torch._dynamo.config.allow_rnn
+    recurrent.allow_rnn(True)
+    try:
+        module, signature = aot_export_module(
+            exported.graph_module, values, trace_joint=False, decompositions=DECOMPOSITIONS
+        )
+    finally:
+        recurrent.allow_rnn(before)
+    return module, dict(signature.user_inputs_to_mutate)  # type: ignore[return-value]
+
+
+def operators_of(graph: fx.Graph) -> list[fx.Node]:
+    """Raises Unsupported at the first that would need PyTorch."""
+    calls = [n for n in graph.nodes if n.op == "call_function" and n.target is not TYPE_ASSERTION]
+    prober = Prober()
+    for node in calls:
+        try:
+            if node.target is not operator.getitem:  # Which is probed with what it picks from.
+                prober.device_for(node)
+        except _core.Unsupported as error:
+            target = node.args[1] if str(node.target) == "with_effects" else node.target
+            reason = f"{belongs_to_pytorch(node) or error}"
+            raise _core.Unsupported(
+                f"Balun cannot export {target}, which would need PyTorch: {reason}"
+                + ". Was model.eval() called?" * is_random(node)
+            ) from None
+    return calls
+
+
+class Writer:
+    """The text of a program, and the weights that it uses."""
+
+    def __init__(self, names: Names) -> None:
+        self.names = names
+        self.lines = ["balun 1"]
+        self.spelling: dict[fx.Node, str] = {}
+        self.weights: dict[str, Tensor] = {}
+        self.tied: dict[tuple[Any, ...], str] = {}
+
+    def add_input(self, name: str, x: Tensor, sizes: Mapping[int, str]) -> str:
+        shape = ", ".join(sizes.get(axis) or str(size) for axis, size in enumerate(x.shape))
+        self.lines.append(f"input {name}: {literal_dtype(x.dtype)}[{shape}]")
+        return name
+
+    def add_weight(self, name: str, x: Tensor) -> str:
+        if x.is_meta or x.layout != torch.strided:
+            raise _core.Unsupported(f"Balun cannot export {name}, which is sparse or has no data")
+        key = (x.device, x.data_ptr(), x.dtype, x.shape, x.stride())
+        if key not in self.tied:
+            self.tied[key] = self.add_input(self.names.fresh(name), x, {})
+            self.weights[self.tied[key]] = x.detach().resolve_neg().cpu().contiguous()
+        return self.tied[key]
+
+    def add_graph(
+        self, exported: ExportedProgram, inputs: list[tuple[str, dict[int, str]]]
+    ) -> None:
+        module, updates = to_aten(exported)
+        graph, calls, given = module.graph, operators_of(module.graph), iter(inputs)
+        placeholders = {node.name: node for node in graph.find_nodes(op="placeholder")}
+        state = {**exported.state_dict, **exported.constants}
+        specs = exported.graph_signature.input_specs
+        for node, spec in zip(placeholders.values(), specs, strict=True):
+            if spec.kind == InputKind.USER_INPUT:
+                name, sizes = next(given)
+                for axis, size in sizes.items():
+                    if node.meta["val"].shape[axis].node.expr.is_number:
+                        raise _core.Unsupported(f"the model does not let the size {size} vary")
+                self.spelling[node] = self.add_input(name, node.meta["val"], sizes)
+            elif node.users or node.name in updates.values():
+                name = str(spec.target)
+                self.spelling[node] = self.add_weight(name.removeprefix("model."), state[name])
+        for node in graph.find_nodes(op="get_attr"):
+            self.spelling[node] = self.add_weight("constant", getattr(module, node.target))
+        for node in calls:
+            self.spelling[node] = self.names.fresh(node.name)
+            self.lines.append(statement(node, self.spelling[node], self.spelling.__getitem__))
+        results = [self.spelling[node] for node in graph.output_node().args[0]]  # type: ignore[union-attr, index]
+        for result, target in zip(results, updates.values(), strict=False):
+            self.lines.append(f"update {self.spelling[placeholders[target]]} = {result}")
+        self.lines += [f"output {result}" for result in results[len(updates) :]]
+
+
+def default_targets(examples: list[Tensor]) -> list[str]:
+    gpus = {torch.cuda.get_device_capability(x.device) for x in examples if x.is_cuda}
+    return ["sm_90a" if gpu == (9, 0) else "sm_{}{}".format(*gpu) for gpu in gpus]
+
+
+def export(
+    model: Callable[..., Any],
+    example_inputs: Any,
+    path: str | os.PathLike[str],
+    kwargs: Mapping[str, Any],
+    axes: Mapping[Any, Any],
+    targets: Sequence[str],
+    threads: Sequence[int],
+) -> None:
+    model = getattr(model, "_orig_mod", model)  # From inside torch.compile's wrapper.
+    if isinstance(example_inputs, Mapping):
+        example_inputs, kwargs = (), {**example_inputs, **kwargs}
+    elif not isinstance(example_inputs, list | tuple):
+        example_inputs = (example_inputs,)
+    flat, names = Flat(model, example_inputs, kwargs), Names()
+    input_names = [names.fresh(*keys) for keys in flat.input_paths]
+    with torch.no_grad(), warnings.catch_warnings():
+        # PyTorch says this of its own recurrent layers.
+        warnings.filterwarnings("ignore", r"The tensor attributes \S*_flat_weights")
+        exported, dims = trace(flat, variable_axes(axes, input_names, flat.examples()))
+        ranges = {dim.__name__: dim for own in dims for dim in own.values()}
+        size_names = {name: names.fresh(name) for name in ranges}
+        sizes = [{axis: size_names[dim.__name__] for axis, dim in own.items()} for own in dims]
+        writer = Writer(names)
+        writer.lines += [f"size {name}" for name in size_names.values()]
+        writer.add_graph(exported, list(zip(input_names, sizes, strict=True)))
+    norms = torch.nn.modules.batchnorm._BatchNorm
+    if any(isinstance(m, norms) and m.training and m.track_running_stats for m in flat.modules()):
+        warnings.warn(
+            "the model is in training mode, so its batch norms will use each batch's own "
+            "statistics. Call model.eval() before exporting for inference",
+            stacklevel=3,
+        )
+    output_names, switches = Names(), cuda_switches()
+    _core.save(
+        "\n".join(writer.lines),
+        os.fsencode(path),
+        [(name, x.data_ptr(), x.nbytes) for name, x in writer.weights.items()],
+        [(size_names[name], dim.min, int(min(dim.max, NO_LIMIT))) for name, dim in ranges.items()],
+        list(targets) or default_targets(flat.examples()),
+        list(threads),
+        [
+            output_names.fresh(*keys if keys and isinstance(keys[0], str) else [f"output{i}"])
+            for i, keys in enumerate(flat.outputs())
+        ],
+        bool(switches & TF32_MATMUL),
+        bool(switches & TF32_CONVOLUTION),
+        json.dumps({"arguments": flat.input_paths, "results": flat.outputs()}, default=str),
+    )
