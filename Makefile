@@ -1,6 +1,7 @@
 # Each target sets up what it needs, in build/ and .venv/.
 MAKEFLAGS += --no-print-directory
 PYTHON ?= python3
+TESTS ?= .
 JOBS ?= $(shell nproc)
 
 VENV_PYTHON = .venv/bin/python
@@ -10,7 +11,7 @@ C_FILES = $(shell find include src runner python tests examples -name '*.[ch]' -
 TIDY_FILES = $(wildcard src/*/*.c runner/*.c python/extension/*.c examples/*.c tests/simulator/*.c)
 KERNEL_UNITS = build/kernel-units
 
-.PHONY: build venv test lint format operators opinfo bench gpu-check clean
+.PHONY: build venv test check-wheel check-aarch64 lint format operators opinfo bench gpu-check clean
 
 build: venv
 	cmake -S . -B build -DPython_EXECUTABLE=$(CURDIR)/$(VENV_PYTHON) --log-level=WARNING $(CMAKE_FLAGS)
@@ -28,6 +29,17 @@ venv: .venv/requirements.txt
 test: build
 	ctest --test-dir build --parallel $(JOBS) --output-on-failure
 	$(STAGED) BALUN_CACHE_DIR=$(CURDIR)/build/kernel-cache $(VENV_PYTHON) -m pytest -q -n $(JOBS)
+
+check-wheel: venv
+	tests/install/check_wheel.sh $(CURDIR)/$(VENV_PYTHON)
+
+# Kernels are compiled by the cross compiler too, which runs natively.
+check-aarch64:
+	cmake -S . -B build-aarch64 --toolchain cmake/aarch64-qemu.cmake -DBALUN_PYTHON=OFF \
+	  --log-level=WARNING $(CMAKE_FLAGS)
+	cmake --build build-aarch64 --parallel $(JOBS)
+	CC=aarch64-linux-gnu-gcc \
+	  ctest --test-dir build-aarch64 --parallel $(JOBS) --output-on-failure -R '$(TESTS)'
 
 lint: build
 	clang-format --dry-run --Werror $(C_FILES)
@@ -59,4 +71,4 @@ gpu-check:
 	PYTHON=$(PYTHON) tests/gpu/check.sh $(STAGES)
 
 clean:
-	rm -rf build build-gpu
+	rm -rf build build-gpu build-aarch64

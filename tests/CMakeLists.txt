@@ -18,10 +18,14 @@ add_library(balun_test_support STATIC ${support_sources} kernels.c)
 target_include_directories(balun_test_support PUBLIC c)
 target_link_libraries(balun_test_support PUBLIC balun_core)
 
-add_subdirectory(simulator)
-add_dependencies(balun_test_support balun_simulator)
-set_property(SOURCE c/gpu.c PROPERTY COMPILE_DEFINITIONS
-             SIMULATOR_LIBRARY="$<TARGET_FILE:balun_simulator>")
+# The simulator needs a C++ compiler for the machine that runs it. Without it, CUDA's tests skip.
+set(simulator "")
+if(NOT CMAKE_CROSSCOMPILING)
+  add_subdirectory(simulator)
+  add_dependencies(balun_test_support balun_simulator)
+  set(simulator $<TARGET_FILE:balun_simulator>)
+endif()
+set_property(SOURCE c/gpu.c PROPERTY COMPILE_DEFINITIONS SIMULATOR_LIBRARY="${simulator}")
 
 foreach(source IN LISTS test_sources)
   get_filename_component(name ${source} NAME_WE)

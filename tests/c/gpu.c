@@ -14,6 +14,8 @@ bool gpu_is_real(void) {
 }
 
 void choose_simulator(const char *settings) {
+    if (!*SIMULATOR_LIBRARY)
+        skip_test("there is no simulator in a cross-compiled build");
     setenv("BALUN_CUDA_DRIVER", SIMULATOR_LIBRARY, true);
     setenv("BALUN_NVRTC", SIMULATOR_LIBRARY, true);
     setenv("BALUN_SIMULATOR", settings, true);

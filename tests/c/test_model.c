@@ -234,16 +234,15 @@ static void test_bad_saves(void) {
 
 static void test_cuda_memory_and_host_memory(void) {
     const Device *gpu = use_gpu(HOPPER, "");
-    if (!gpu_is_real())
-        choose_simulator("capability=90"); /* The model's own memory has no margins. */
+    Backend *backend = gpu->backend(&arena);
     Caller host = caller_of(scaling_model("sm_90a", 9, 9), 9);
     pass_on(balun_model_run(host.model, &host.x, 1, &host.y, 1, NULL));
     EXPECT(is_right(&host));
     /* The output is not aligned for vectors, and so is copied. */
     for (size_t offset = 0; offset <= 4; offset += 4) {
         balun_tensor x = host.x, y = {.bytes = host.y.bytes, .on_device = true};
-        x.data = gpu->allocate(&arena, x.bytes), x.on_device = true;
-        y.data = (char *)gpu->allocate(&arena, y.bytes + offset) + offset;
+        x.data = backend->allocate(backend, &arena, (int64_t)x.bytes), x.on_device = true;
+        y.data = (char *)backend->allocate(backend, &arena, (int64_t)(y.bytes + offset)) + offset;
         gpu->upload(x.data, host.x.data, x.bytes);
         pass_on(balun_model_run(host.model, &x, 1, &y, 1, NULL));
         memset(host.y.data, POISON, y.bytes);

@@ -10,8 +10,6 @@ from torch import nn
 
 import balun
 
-BUILD = Path(balun._core.__file__).parents[2]
-
 
 @pytest.fixture(autouse=True)
 def seeded():
@@ -29,13 +27,8 @@ def no_compiler(monkeypatch):
     return remove
 
 
-@pytest.fixture(scope="session")
-def build():
-    return BUILD
-
-
 @pytest.fixture
-def run(tmp_path):
+def run(tmp_path, build):
     """balun-run on arrays or files. Returns its outputs, or if it must fail, what it said."""
 
     def run(folder, *inputs, flags=(), fails=False, before=()):
@@ -45,7 +38,7 @@ def run(tmp_path):
             if not isinstance(value, Path):
                 np.save(files[-1], np.asarray(value))
         out = tmp_path / "deep" / "out"
-        command = [*before, BUILD / "bin/balun-run", folder, *files, "-o", out, *flags]
+        command = [*before, build / "bin/balun-run", folder, *files, "-o", out, *flags]
         done = subprocess.run(command, capture_output=True, text=True, errors="replace")
         assert done.returncode == fails, done.stderr
         written = (out / f"output{i}.npy" for i in range(len(list(out.glob("*")))))
