@@ -6,13 +6,14 @@ import operator
 import os
 import re
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import fields
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, fx
-from torch._dynamo.exc import UserError
 from torch._functorch.aot_autograd import aot_export_module
 from torch.export import Dim, ExportedProgram
 from torch.export.graph_signature import InputKind
@@ -21,13 +22,12 @@ from torch.utils import _pytree as pytree
 from balun import _core, recurrent
 from balun.backend import DECOMPOSITIONS
 from balun.partition import belongs_to_pytorch, is_random
+from balun.ranges import allowed_ranges
 from balun.segment import TF32_CONVOLUTION, TF32_MATMUL, cuda_switches
 from balun.translate import Prober, literal_dtype, statement
 
 KeyPath = list[Any]  # The keys and indices that lead to a tensor.
 Axes = dict[int, Dim]
-NO_LIMIT = 2**63 - 1
-SUGGESTED_RANGE = re.compile(r"Dim\('(\w+)'(?:, min=(\d+))?(?:, max=(\d+))?\)")
 # It only repeats what tracing has established.
 TYPE_ASSERTION = torch.ops.aten._assert_tensor_metadata.default
 
@@ -52,7 +52,9 @@ class Flat(torch.nn.Module):
         names = positional_names(getattr(model, "forward", model))
         names += [f"input{i}" for i in range(len(names), len(args))]
         arguments = dict(zip(names, args, strict=False))
-        leaves, structure = pytree.tree_flatten_with_path((arguments, dict(kwargs)))
+        leaves, structure = pytree.tree_flatten_with_path(
+            pytree.tree_map_only(np.ndarray, torch.tensor, (arguments, dict(kwargs)))
+        )
         found = [(key_path(keys[1:]), x) for keys, x in leaves if isinstance(x, Tensor)]
         self.input_paths = [path for path, _ in found]
 
@@ -129,7 +131,7 @@ def variable_axes(axes: Mapping[Any, Any], names: list[str], examples: list[Tens
             raise ValueError(f"axes[{name!r}] must map some of its {x.ndim} axes to sizes")
         found = {}
         for axis, size in (*chosen.items(), *own.items()):
-            dim = Dim(size, min=1) if isinstance(size, str) else size
+            dim = Dim(size, min=1) if isinstance(size, str) and size.isidentifier() else size
             if type(dim) is not Dim:
                 raise ValueError(f"a size must be a name or a plain torch.export.Dim, not {size!r}")
             found[axis % x.ndim] = dims.setdefault(dim.__name__, dim)
@@ -138,44 +140,49 @@ def variable_axes(axes: Mapping[Any, Any], names: list[str], examples: list[Tens
 
 
 def example_for(x: Tensor, axes: Axes) -> Tensor:
-    """A row-major copy. PyTorch takes any size of 1 for a constant, so such an axis is doubled."""
-    repeats = [2 if axis in axes and x.shape[axis] == 1 else 1 for axis in range(x.ndim)]
+    """A row-major copy. PyTorch takes a size of 1 for a constant, so such an axis is repeated."""
+    repeats = [1] * x.ndim
+    for axis, dim in axes.items():
+        repeats[axis] = max(dim.min, min(dim.max, 5)) if x.shape[axis] == 1 else 1
+        if not dim.min <= repeats[axis] * x.shape[axis] <= dim.max:
+            raise ValueError(f"the example's {dim.__name__}, {x.shape[axis]}, is out of its range")
     return x.detach().repeat(repeats).clone(memory_format=torch.contiguous_format)
 
 
-def trace(flat: Flat, axes: list[Axes]) -> tuple[ExportedProgram, list[Axes]]:
-    """Narrows the sizes' ranges to those that the model allows, as its table of positions may."""
+def trace(flat: Flat, axes: list[Axes]) -> tuple[ExportedProgram, dict[str, tuple[int, int]]]:
+    """The model's graph, and the range of each variable size."""
     examples = tuple(map(example_for, flat.examples(), axes))
-    flat.outputs().clear()
+    shapes = (tuple(dict.fromkeys(own, Dim.AUTO) for own in axes),) if any(axes) else None
+    exported = torch.export.export(flat, examples, dynamic_shapes=shapes, strict=False)
+    inputs = exported.graph.find_nodes(op="placeholder")[-len(axes) :]
+    traced = [
+        (dim, node.meta["val"].shape[axis])
+        for node, own in zip(inputs, axes, strict=False)
+        for axis, dim in own.items()
+    ]
+    return exported, allowed_ranges(traced)
+
+
+@contextmanager
+def tracing() -> Iterator[None]:
+    before = torch._dynamo.config.allow_rnn
+    recurrent.allow_rnn(True)
     try:
-        shapes = (tuple(axes),) if any(axes) else None
-        return torch.export.export(flat, examples, dynamic_shapes=shapes, strict=False), axes
-    except UserError as error:
-        asked = {dim.__name__: dim for own in axes for dim in own.values()}
-        allowed = dict(asked)
-        for name, least, most in SUGGESTED_RANGE.findall(str(error)):
-            # A limit that the caller has set is not overruled.
-            old = asked.get(name)
-            if old and (old.max > NO_LIMIT or not most or int(most) == old.max):
-                new = Dim(name, min=max(old.min, int(least or 0)), max=int(most) if most else None)
-                allowed[name] = old if (new.min, new.max) == (old.min, old.max) else new
-        if all(allowed[name] is dim for name, dim in asked.items()):
-            raise
-    return trace(flat, [{axis: allowed[d.__name__] for axis, d in own.items()} for own in axes])
+        with torch.no_grad(), warnings.catch_warnings():
+            # PyTorch says this of its own recurrent layers.
+            warnings.filterwarnings("ignore", r"The tensor attributes \S*_flat_weights")
+            yield
+    finally:
+        recurrent.allow_rnn(before)
 
 
 def to_aten(exported: ExportedProgram) -> tuple[fx.GraphModule, dict[str, str]]:
     """The graph that ``torch.compile`` would hand over. Its first results update these inputs."""
     values = [node.meta["val"] for node in exported.graph.find_nodes(op="placeholder")]
-    before = torch._dynamo.config.allow_rnn
-    recurrent.allow_rnn(True)
-    try:
-        module, signature = aot_export_module(
-            exported.graph_module, values, trace_joint=False, decompositions=DECOMPOSITIONS
-        )
-    finally:
-        recurrent.allow_rnn(before)
-    return module, dict(signature.user_inputs_to_mutate)  # type: ignore[return-value]
+    module, signature = aot_export_module(
+        exported.graph_module, values, trace_joint=False, decompositions=DECOMPOSITIONS
+    )
+    return module, dict(signature.user_inputs_to_mutate)  # type: ignore[return-value, arg-type]
 
 
 def operators_of(graph: fx.Graph) -> list[fx.Node]:
@@ -233,7 +240,7 @@ class Writer:
                 name, sizes = next(given)
                 for axis, size in sizes.items():
                     if node.meta["val"].shape[axis].node.expr.is_number:
-                        raise _core.Unsupported(f"the model does not let the size {size} vary")
+                        raise _core.Unsupported(f"the model fixes the size {size}")
                 self.spelling[node] = self.add_input(name, node.meta["val"], sizes)
             elif node.users or node.name in updates.values():
                 name = str(spec.target)
@@ -264,17 +271,17 @@ def export(
     threads: Sequence[int],
 ) -> None:
     model = getattr(model, "_orig_mod", model)  # From inside torch.compile's wrapper.
+    if isinstance(model, torch.jit.ScriptModule):
+        raise _core.Unsupported("Balun cannot export TorchScript: pass the original module")
     if isinstance(example_inputs, Mapping):
         example_inputs, kwargs = (), {**example_inputs, **kwargs}
     elif not isinstance(example_inputs, list | tuple):
         example_inputs = (example_inputs,)
     flat, names = Flat(model, example_inputs, kwargs), Names()
     input_names = [names.fresh(*keys) for keys in flat.input_paths]
-    with torch.no_grad(), warnings.catch_warnings():
-        # PyTorch says this of its own recurrent layers.
-        warnings.filterwarnings("ignore", r"The tensor attributes \S*_flat_weights")
-        exported, dims = trace(flat, variable_axes(axes, input_names, flat.examples()))
-        ranges = {dim.__name__: dim for own in dims for dim in own.values()}
+    dims = variable_axes(axes, input_names, flat.examples())
+    with tracing():
+        exported, ranges = trace(flat, dims)
         size_names = {name: names.fresh(name) for name in ranges}
         sizes = [{axis: size_names[dim.__name__] for axis, dim in own.items()} for own in dims]
         writer = Writer(names)
@@ -292,7 +299,7 @@ def export(
         "\n".join(writer.lines),
         os.fsencode(path),
         [(name, x.data_ptr(), x.nbytes) for name, x in writer.weights.items()],
-        [(size_names[name], dim.min, int(min(dim.max, NO_LIMIT))) for name, dim in ranges.items()],
+        [(size_names[name], *ends) for name, ends in ranges.items()],
         list(targets) or default_targets(flat.examples()),
         list(threads),
         [

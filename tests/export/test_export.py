@@ -70,6 +70,29 @@ def test_sizes_that_export_never_tried(round_trip):
         loaded(np.full((1, 3), 50))
 
 
+def test_ranges_are_narrowed_to_where_the_trace_holds(round_trip):
+    def differences(x):
+        return x[1:] - x[:-1] if x.shape[0] < 20 else x
+
+    loaded, x = round_trip(differences, torch.ones(1), axes={0: "n"}), torch.randn(19)
+    assert loaded.sizes == {"n": (3, 19)}
+    assert_like(loaded(x), differences(x))
+
+
+@pytest.mark.parametrize(
+    ("model", "axes", "words"),
+    [
+        (nn.Linear(8, 2), {1: "n"}, "fixes the size n"),
+        (lambda x: x.view(3, -1, 2), {1: "n"}, "holds only where .*%"),
+        (lambda x: x if x.shape[1] < 9000 else -x, {1: Dim("n", max=10**6)}, "'n': 9000"),
+        (lambda x: x if x.shape[0] < x.shape[1] else -x, {0: "m", 1: "n"}, "holds only where"),
+    ],
+)
+def test_sizes_that_cannot_vary(model, axes, words, tmp_path):
+    with pytest.raises(balun.Unsupported, match=words):
+        balun.export(model, torch.ones(3, 8), tmp_path / "model", axes=axes)
+
+
 def test_nested_arguments_and_results(round_trip):
     def model(pair, scale, *, named):
         total = (pair[0] + pair[1]) * scale
