@@ -28,6 +28,7 @@ typedef struct Direct {
     Axes group_axes, filter_axes, channel_axes;
     int64_t groups, filters;
     Tile tile;
+    int64_t stack; /* Rows in a tile of convolution_stacks.c, or 1 for the others. */
     int64_t panel, panels, task_panels, block_taps;
     int64_t height, width, block_height, block_width;
 } Direct;
@@ -131,6 +132,19 @@ static void choose_panel(const Scheduler *s, Direct *d) {
     d->block_taps = even_block(d->c.taps, s->target->l2_bytes / 8 / tap_bytes, 1);
 }
 
+/* Few filters leave registers for several rows. */
+static void choose_stack(const Scheduler *s, Direct *d) {
+    enum { MOST_FILTERS = 4, TALLEST_STACK = 14, MOST_PRODUCTS = 200 };
+    const Side *y = &d->c.side[SIDE_Y];
+    const int64_t splats = ceil_div(y->taps, d->planes[SIDE_Y]) * d->filters;
+    const int64_t most = min_of((s->target->isa->registers - 1 - splats) / d->filters,
+                                min_of(MOST_PRODUCTS / (y->taps * d->filters), TALLEST_STACK));
+    const bool suits = !d->along_channels && !d->pairs && d->filters <= MOST_FILTERS &&
+                       taps_in_a_phase(&d->c) == (double)d->c.taps && d->c.phases == 1 &&
+                       y->taps > d->planes[SIDE_Y] && y->dilation <= 2 && most >= 4;
+    d->stack = !suits ? 1 : s->graph->sizes_vary ? most : even_block(d->height, most, 1);
+}
+
 static int64_t plane_count(const Direct *d) {
     return d->planes[SIDE_Z] * d->planes[SIDE_Y] * d->planes[SIDE_X];
 }
@@ -141,7 +155,8 @@ static int64_t patch_channels(const Direct *d) {
 
 /* Room for one channel of a plane. An odd number of lines spreads the channels over the cache. */
 static int64_t patch_area(const Direct *d) {
-    const int64_t area = (d->block_height + d->halo[SIDE_Y]) * (d->block_width + d->halo[SIDE_X]);
+    const int64_t area = (round_up(d->block_height, d->stack) + d->halo[SIDE_Y]) *
+                         (d->block_width + d->halo[SIDE_X]);
     return d->channels_inside ? area : (ceil_div(area, LINE_FLOATS) | 1) * LINE_FLOATS;
 }
 
@@ -165,7 +180,7 @@ static bool blocks_taps(const Direct *d) {
 /* Keeps rows whole for as long as the block is taller than its halo. */
 static bool cut_block(const Scheduler *s, Direct *d) {
     const int64_t unit = 3LL * s->lanes;
-    const int64_t rows = even_block(d->height, d->block_height * 7 / 8, 1);
+    const int64_t rows = even_block(d->height, d->block_height * 7 / 8, d->stack);
     const int64_t columns = even_block(d->width, d->block_width * 7 / 8, unit);
     const bool narrows = columns < d->block_width;
     if (rows < d->block_height && (!narrows || d->block_height > 2 * d->halo[SIDE_Y]))
@@ -206,6 +221,8 @@ static void choose_blocks(const Scheduler *s, Direct *d) {
 static int64_t tiles_in_block(const Scheduler *s, const Direct *d, Tile tile) {
     if (d->along_channels)
         return ceil_div(d->block_height * d->block_width, tile.rows);
+    if (d->stack > 1)
+        return ceil_div(d->block_height, d->stack) * ceil_div(d->block_width, s->lanes);
     const int64_t nr = (int64_t)tile.vectors * s->lanes, pitch = d->block_width + d->halo[SIDE_X];
     return min_of(d->block_height * ceil_div(d->block_width, nr),
                   ceil_div(d->block_height * pitch - d->halo[SIDE_X], nr));
@@ -304,8 +321,9 @@ static int64_t aligned_run(const Scheduler *s, const Direct *d) {
 
 static void emit_prefetching(const Scheduler *s, const Direct *d) {
     const Side *x = &d->c.side[SIDE_X];
-    const int64_t lines = plane_count(d) / d->planes[SIDE_X] * (d->block_height + d->halo[SIDE_Y]) *
-                          (d->channels_inside ? d->block_width + d->halo[SIDE_X] : d->c.channels);
+    const int64_t lines = plane_count(d) * (d->block_height + d->halo[SIDE_Y]) *
+                          (d->channels_inside ? d->block_width + d->halo[SIDE_X] : d->c.channels) /
+                          (d->channels_inside ? 1 : d->planes[SIDE_X]);
     const int64_t tiles = tiles_in_block(s, d, d->tile) * d->task_panels * d->c.phases / x->phases;
     const bool next_row = d->block_height > 1 && (d->block_width < d->width || d->c.phases > 1);
     SIZES(s, {"PREFETCH_FILTERS", filter_bytes(d) > s->target->l2_bytes / 2});
@@ -323,7 +341,7 @@ static void emit_direct(const Scheduler *s, const Direct *d) {
                              : (d->tile.rows + (blocks_taps(d) ? BLOCKED_POSITIONS : 0)) * nr;
     const int64_t patch_offset = round_up(4 * sums + c->phases * (4 + 8 * c->taps), 64);
     CONSTANTS(s, {"MR", d->tile.rows}, {"NR_VECTORS", d->tile.vectors}, {"SUMS_FLOATS", sums},
-              {"PATCH_OFFSET", patch_offset}, {"BLOCKS_TAPS", blocks_taps(d)},
+              {"PATCH_OFFSET", patch_offset}, {"BLOCKS_TAPS", blocks_taps(d)}, {"STACK", d->stack},
               {"DEPTHWISE", d->depthwise}, {"CHANNELS_INSIDE", d->channels_inside},
               {"LIGHT_HOOK", store_cost(s) <= LIGHT_STORE_COST});
     ARGUMENTS(s, {"IMAGES", c->images}, {"HEIGHT", d->height}, {"WIDTH", d->width},
@@ -347,15 +365,18 @@ static void emit_direct(const Scheduler *s, const Direct *d) {
     add_launch(s,
                d->depthwise        ? "contract, depthwise along channels"
                : d->along_channels ? "contract, direct along channels"
+               : d->stack > 1      ? "contract, direct in stacks"
                                    : "contract, direct along rows",
-               d->along_channels ? "convolution_channels.c" : "convolution_rows.c",
+               d->along_channels ? "convolution_channels.c"
+               : d->stack > 1    ? "convolution_stacks.c"
+                                 : "convolution_rows.c",
                aligned_run(s, d));
 }
 
-/* A depthwise convolution of a plain image is faster as a reduce, which reads it in place. */
+/* A small depthwise filter on a plain image is faster as a reduce, which reads it in place. */
 static bool needs_no_staging(const Scheduler *s, const Direct *d) {
     const Stencil *c = &d->c;
-    return c->channels * c->filters * c->phases == 1 && !c->image->padded &&
+    return c->channels * c->filters * c->phases == 1 && c->taps <= 9 && !c->image->padded &&
            c->side[SIDE_X].stride == 1 && load_cost(s, c->image) == 1;
 }
 
@@ -376,6 +397,7 @@ bool cpu_schedule_convolution(Scheduler *s) {
     if (!d.along_channels && needs_no_staging(s, &d))
         return false;
     choose_panel(s, &d);
+    choose_stack(s, &d);
     choose_blocks(s, &d);
     if (patch_bytes(&d) > INT32_MAX || filter_bytes(&d) > INT32_MAX)
         return false;

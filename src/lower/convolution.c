@@ -12,6 +12,7 @@ enum { INPUT, WEIGHT, BIAS, STRIDE, PADDING, DILATION, TRANSPOSED, OUTPUT_PADDIN
 /* Each phase is a kernel to compile and launch. */
 enum { MAX_PHASES = 64 };
 
+enum { LONGEST_SPREAD = 4 };  /* Taps that one pixel may have as phases. */
 enum { LONGEST_SPACED = 13 }; /* Taps, once a dilation has been spelled out. */
 
 typedef struct Convolution {
@@ -289,6 +290,11 @@ static Window window_along(const Call *call, int axis, int axes) {
            "the output padding must be less than the stride or the dilation");
     window.count = (extent - 1) * window.stride - 2 * window.padding + window_span(&window) + extra;
     DEMAND(window.count > 0, "the padding leaves no output");
+    /* With one pixel, any stride gives the same, and this one forms no product with padding. */
+    const Shape *image = &call->arg[INPUT].tensor->shape;
+    if (axes_extent(axes_range(2, image->rank), image) == 1 && window.dilation == 1 &&
+        window.taps <= LONGEST_SPREAD)
+        window.stride = window.taps;
     return window;
 }
 

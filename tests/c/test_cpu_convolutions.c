@@ -83,11 +83,17 @@ static void test_direct(void) {
                 {"2, 9, 8, 6", "32, 3, 2, 3", "groups=2, dilation=[2]", CHANNELS, true, true});
 }
 
+static void test_few_filters(void) {
+    CHECK_FORMS({"2, 3, 37, 45", "3, 1, 5, 3", "groups=3, stride=[2], padding=[2]", "in stacks"},
+                {"1, 3, 3, 17, 30", "2, 3, 2, 2, 3", "dilation=[2], padding=[1]", "in stacks"});
+}
+
 static void test_transposed(void) {
     CHECK_FORMS(
         {"2, 3, 4, 32", "3, 10, 3, 5", "transposed=true, stride=[2, 3], padding=[1]", ROWS},
         {"1, 3, 4, 31", "3, 4, 3, 3", "transposed=true, stride=[5], dilation=[2]", ROWS},
         {"1, 4, 5, 9", "9, 32, 4, 4", "transposed=true, stride=[2], padding=[1]", CHANNELS, true},
+        {"3, 20, 1, 1", "20, 6, 4, 3", "transposed=true, padding=[1], stride=[2]", ""},
         {"1, 4, 5, 32", "32, 1, 2, 2", "transposed=true, stride=[2], groups=32", "", true});
 }
 
@@ -128,6 +134,7 @@ static void test_sizes_share_binaries(void) {
 
 int main(int argc, char **argv) {
     threads_set_count(3); /* So that work seldom divides evenly, on any machine. */
-    return RUN_TESTS(argc, argv, TEST(test_direct), TEST(test_transposed), TEST(test_winograd),
-                     TEST(test_winograd_confines_an_outlier), TEST(test_sizes_share_binaries));
+    return RUN_TESTS(argc, argv, TEST(test_direct), TEST(test_few_filters), TEST(test_transposed),
+                     TEST(test_winograd), TEST(test_winograd_confines_an_outlier),
+                     TEST(test_sizes_share_binaries));
 }

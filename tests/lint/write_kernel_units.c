@@ -66,6 +66,8 @@ static void add_cpu_work(Case *c) {
         }
         Node *image = input_of(c, SHAPE(2, 20, 9, 41), order);
         add_output(c, build_pool(graph, REDUCE_MAX, image, 3, 3, (WindowOptions){0}));
+        add_output(c, build_convolution(graph, input_of(c, SHAPE(1, 4, 30, 60), order),
+                                        input_of(c, SHAPE(2, 4, 3, 3), order), (WindowOptions){0}));
         Node *b = input_of(c, SHAPE(300, 300), AXES(axis, !axis));
         add_output(c, ir_unary(graph, OP_NEG, b));
         add_output(c, build_matmul(graph, input_of(c, SHAPE(3, 300), AXES(0, 1)), b, false));

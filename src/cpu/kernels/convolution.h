@@ -146,7 +146,7 @@ INLINE void prefetch_patch(const Args *args, Coming *coming, float *patch) {
         if (++coming->strip < extents.strips)
             continue;
         coming->strip = 0;
-        coming->plane += PLANES_X; /* Those between are in the same cache lines. */
+        coming->plane += CHANNELS_INSIDE ? 1 : PLANES_X; /* Those between share cache lines. */
     }
 }
 
