@@ -134,7 +134,7 @@ static void choose_panel(const Scheduler *s, Direct *d) {
 
 /* Few filters leave registers for several rows. */
 static void choose_stack(const Scheduler *s, Direct *d) {
-    enum { MOST_FILTERS = 4, TALLEST_STACK = 14, MOST_PRODUCTS = 200 };
+    enum { MOST_FILTERS = 3, FEW_PRODUCTS = 24, TALLEST_STACK = 14, MOST_PRODUCTS = 200 };
     const Side *y = &d->c.side[SIDE_Y];
     const int64_t splats = ceil_div(y->taps, d->planes[SIDE_Y]) * d->filters;
     const int64_t most = min_of((s->target->isa->registers - 1 - splats) / d->filters,
@@ -142,7 +142,10 @@ static void choose_stack(const Scheduler *s, Direct *d) {
     const bool suits = !d->along_channels && !d->pairs && d->filters <= MOST_FILTERS &&
                        taps_in_a_phase(&d->c) == (double)d->c.taps && d->c.phases == 1 &&
                        y->taps > d->planes[SIDE_Y] && y->dilation <= 2 && most >= 4;
-    d->stack = !suits ? 1 : s->graph->sizes_vary ? most : even_block(d->height, most, 1);
+    /* With little to do, what counts is that memory takes whole rows better than stacks. */
+    const bool waits = !s->graph->sizes_vary && comes_from_memory(s, NULL) &&
+                       d->c.taps * d->c.channels <= FEW_PRODUCTS;
+    d->stack = !suits || waits ? 1 : s->graph->sizes_vary ? most : even_block(d->height, most, 1);
 }
 
 static int64_t plane_count(const Direct *d) {
@@ -319,6 +322,11 @@ static int64_t aligned_run(const Scheduler *s, const Direct *d) {
     return cropped || run % LINE_FLOATS || (d->along_channels && d->panel % LINE_FLOATS) ? 0 : run;
 }
 
+static bool outgrows_l2(const Scheduler *s, Node *node) {
+    return 4 * lane_fit(s->emitter, node, (Axes){0}).cost >
+           (double)(s->threads * s->target->l2_bytes);
+}
+
 static void emit_prefetching(const Scheduler *s, const Direct *d) {
     const Side *x = &d->c.side[SIDE_X];
     const int64_t lines = plane_count(d) * (d->block_height + d->halo[SIDE_Y]) *
@@ -327,8 +335,8 @@ static void emit_prefetching(const Scheduler *s, const Direct *d) {
     const int64_t tiles = tiles_in_block(s, d, d->tile) * d->task_panels * d->c.phases / x->phases;
     const bool next_row = d->block_height > 1 && (d->block_width < d->width || d->c.phases > 1);
     SIZES(s, {"PREFETCH_FILTERS", filter_bytes(d) > s->target->l2_bytes / 2});
-    ARGUMENTS(s, {"PREFETCHED_LINES", comes_from_memory(s, d->patch) ? ceil_div(lines, tiles) : 0},
-              {"PREFETCH_OUTPUT", comes_from_memory(s, NULL)},
+    ARGUMENTS(s, {"PREFETCHED_LINES", outgrows_l2(s, d->patch) ? ceil_div(lines, tiles) : 0},
+              {"PREFETCH_OUTPUT", outgrows_l2(s, NULL)},
               {"ROWS_AHEAD", next_row ? ceil_div(OUTPUT_LEAD, d->block_width * x->phases) : 0},
               {"COLUMNS_AHEAD", next_row ? 0 : OUTPUT_LEAD});
 }
