@@ -1,4 +1,4 @@
-/* Direct convolutions: kernels/convolution.h explains the patch, and its two users the tiles. */
+/* Direct convolutions: kernels/convolution.h explains the patch, and its users the tiles. */
 #include "cpu/schedule.h"
 
 #include "ir/view.h"
