@@ -129,8 +129,8 @@ static Passes start_passes(const Gpu *gpu, Schedule *schedule, const Kernel *ker
              ceil_div(extent_of(&p, kernel, POSITION), p.frame.lanes / outputs);
     p.sizes_vary = sizes_vary(schedule);
     if (p.sizes_vary) /* Past what registers hold, unused room would cost resident blocks. */
-        p.runs =
-            p.runs <= 4 * BLOCK ? size_class(max_of(p.runs, 16)) : power_of_two_at_least(p.runs);
+        p.runs = p.runs <= 4 * (int64_t)BLOCK ? size_class(max_of(p.runs, 16))
+                                              : power_of_two_at_least(p.runs);
     for (int most = 2; most; most--) {
         *emitter = emitter_start(schedule, kernel);
         p.held = emit_sweep_hooks(*emitter, &p.frame, (Holding){most, .least_cost = 1});

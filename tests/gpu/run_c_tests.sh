@@ -21,7 +21,7 @@ run_one() {
 export -f run_one
 
 usual='cuda_probes cuda_host cuda_variants cuda_half cuda_sizes cuda_templates cuda_random'
-for suite in ${SUITES:-$usual attention scatter transposed session}; do
+for suite in ${SUITES:-$usual attention scatter transposed session model}; do
   for test in $("$folder/test_$suite" --list || echo unlisted); do
     printf '%s\0' "$folder/test_$suite" "$test"
   done

@@ -10,7 +10,7 @@ struct Split {
     INLINE Split(const Args *args, idx number, int slab) {
         const idx share = pieces(pieces(K, slab), SPLITS) * slab;
         first = number * share;
-        end = first + share < K ? first + share : K;
+        end = first < K - share ? first + share : K;
     }
 };
 
