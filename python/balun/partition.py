@@ -23,7 +23,6 @@ from balun.segment import Segment, dense_strides
 from balun.sessions import mark_frozen
 from balun.translate import UPDATE, Prober, traced_size
 
-
 # A segment allocates all its results first and frees its inputs last. So a backward graph with many
 # gradients runs in a few parts, and the later ones reuse the memory of what was saved.
 MOST_PARTS, LEAST_PART_BYTES = 8, 16 << 20
@@ -53,7 +52,7 @@ def belongs_to_pytorch(node: fx.Node) -> str | None:
 
 
 def is_vendor_routine(node: fx.Node) -> bool:
-    """PyTorch's flash and cuDNN attention, which take only half types and are tuned for each GPU."""
+    """PyTorch's flash and cuDNN attention, for half types, which are tuned for each GPU."""
     aten = torch.ops.aten
     forms = aten._scaled_dot_product_flash_attention, aten._scaled_dot_product_cudnn_attention
     backward = (

@@ -31,7 +31,7 @@ void schedule_attention(const Gpu *gpu, Schedule *schedule, const Kernel *kernel
     emit_attention_hooks(emitter, 2);
 
     const int64_t depth = round_up(features, 16), columns = round_up(width, 16);
-    const int64_t tile_keys = (narrow ? 32 : 16) * (depth + columns <= 128 ? 2 : 1);
+    const int64_t tile_keys = (narrow ? 32LL : 16LL) * (depth + columns <= 128 ? 2 : 1);
     const int64_t tile_bytes = operand_bytes(tile_keys, depth, narrow) +
                                operand_bytes(tile_keys, columns, narrow) + 4LL * MANY_WARPS;
     const int64_t warp_bytes = operand_bytes(WARP_QUERIES, depth, narrow);

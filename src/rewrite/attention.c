@@ -111,7 +111,7 @@ static bool follows_dots(Match *match, Node *node, int *budget) {
         const int64_t *dim = node->shape.dim + node->shape.rank - 2;
         if (dim[0] == match->scores.dim[1] && dim[1] == match->scores.dim[2])
             match->dots = node;
-        return match->dots;
+        return match->dots == node;
     }
     for (int i = 0; (node->kind == NODE_MAP || keeps_order(node)) && i < node->arg_count; i++)
         if (follows_dots(match, node->args[i], budget))
@@ -200,7 +200,8 @@ static Node *visit(void *context, Node *product) {
         return NULL;
     Node *scores = reduce ? reduce->args[0] : underlying(weights, false);
     if (scores->id >= pass->known || scores->dtype != F32 ||
-        !follows_dots(&match, scores, &(int){LONGEST_FORMULA}) || !pays(&match, product, reduce))
+        !follows_dots(&match, scores, &(int){LONGEST_FORMULA}) || !match.dots ||
+        !pays(&match, product, reduce))
         return NULL;
 
     Attention *attention = &match.attention;

@@ -56,6 +56,16 @@ def test_constants_and_restriding_do_not_split_a_segment():
         interpreted(lambda x: x.sin().as_strided((2, 5, 3), (1, 2, 10)) + 1)(x)
 
 
+def test_weights_mapped_at_an_odd_address():
+    """As safetensors may leave them."""
+    weight = torch.frombuffer(bytearray(4 * 40 * 40 + 1), dtype=torch.float32, offset=1)
+    weight = weight.view(40, 40).copy_(torch.randn(40, 40))
+    assert weight.data_ptr() % 4
+    x = torch.randn(20, 40)
+    compiled = torch.compile(lambda x, w: x @ w + w[0], backend="balun", options={"strict": True})
+    torch.testing.assert_close(compiled(x, weight), x @ weight + weight[0])
+
+
 def test_strict_names_the_operator():
     with pytest.raises(BackendCompilerFailed, match=r"cannot compile aten\.sort\.default"):
         interpreted(with_sort)(torch.randn(5, 3))

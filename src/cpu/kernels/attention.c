@@ -375,14 +375,18 @@ INLINE void prefetch_results(const Args *args, Strip strip) {
                   unused);
 }
 
+INLINE idx lines_per_strip(Source coming, idx rows) {
+    return PREFETCH ? blocks_in(range_size(coming.lines), blocks_in(rows, STRIP)) : 0;
+}
+
 /* A head's rows lie far apart, which defeats the processor's own prefetching. So between its steps
  * each strip fetches a share of the block that is `coming`. */
 INLINE void run_block(const Args *args, Scratch *scratch, Task task, Range keys, float limit,
                       Block coming) {
-    const idx rows = range_size(task.queries), strips = blocks_in(rows, STRIP);
-    const idx query_lines = PREFETCH ? blocks_in(range_size(coming.queries.lines), strips) : 0;
-    const idx key_lines = PREFETCH ? blocks_in(range_size(coming.keys.lines), strips) : 0;
-    const idx value_lines = PREFETCH ? blocks_in(range_size(coming.values.lines), strips) : 0;
+    const idx rows = range_size(task.queries);
+    const idx query_lines = lines_per_strip(coming.queries, rows);
+    const idx key_lines = lines_per_strip(coming.keys, rows);
+    const idx value_lines = lines_per_strip(coming.values, rows);
     for (idx row = 0; row < rows; row += STRIP) {
         Strip strip = {
             task.batch, task.queries.first + row, least(STRIP, rows - row), row, keys.first, keys};
@@ -419,8 +423,8 @@ INLINE void run_task(const Args *args, Scratch *scratch, Task task, Task next) {
         pair_across(scratch->queries[0], rows, QUERY_STRIDE, FEATURES);
     for (idx first_key = 0; first_key < KEYS; first_key += BLOCK_KEYS) {
         const Range keys = {first_key, least(first_key + BLOCK_KEYS, KEYS)};
-        const Block block = block_at(args, task, first_key);
         if (!IN_PLACE) {
+            const Block block = block_at(args, task, first_key);
             pack(args, block.keys, !KEY_ALONG_FEATURES,
                  (Panels){scratch->keys[0], KEY_PANEL, KEY_PANEL, KEY_PANEL_FLOATS});
             pack(args, block.values, VALUE_ALONG_FEATURES,

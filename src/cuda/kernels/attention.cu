@@ -118,6 +118,12 @@ INLINE bool any_in_warp(bool truth) {
     return any;
 }
 
+INLINE void note_taint(Shared &shared, bool own) {
+    const bool any = SKIPS && any_in_warp(own);
+    if (SKIPS && thread_index() % WARP == 0)
+        shared.tainted[thread_index() / WARP] = any;
+}
+
 /* Over the four lanes that share a query. */
 template <auto COMBINE> INLINE float across_quad(float x) {
     x = COMBINE(x, shuffle(x, thread_index() % WARP ^ 1));
@@ -261,10 +267,7 @@ KERNEL(RESIDENT_BLOCKS) {
     for (idx first_key = 0; first_key < KEYS; first_key += TILE_KEYS) {
         sync_block();
         keys.stage(shared.keys, first_key, KEYS);
-        const bool tainted = values.stage(shared.values, first_key, KEYS);
-        const bool any_tainted = SKIPS && any_in_warp(tainted);
-        if (SKIPS && lane == 0)
-            shared.tainted[warp] = any_tainted;
+        note_taint(shared, values.stage(shared.values, first_key, KEYS));
         sync_block();
         keys.fetch(args, rows.batch, first_key + TILE_KEYS, KEYS);
         values.fetch(args, rows.batch, first_key + TILE_KEYS, KEYS);
