@@ -62,7 +62,10 @@ void add_sized_scratch(const Scheduler *s, int64_t bytes, int64_t copies) {
 }
 
 bool comes_from_memory(const Scheduler *s, Node *node) {
-    return lane_fit(s->emitter, node, (Axes){0}).uncached > CACHED_ELEMENTS;
+    const LaneFit fit = lane_fit(s->emitter, node, (Axes){0});
+    return fit.uncached > CACHED_ELEMENTS &&
+           (!s->kernel->bands ||
+            4 * fit.uncached > fit.cost * (double)bands_total(s->kernel->bands));
 }
 
 void add_prefetch(const Scheduler *s, bool wanted, int64_t row_floats, int64_t column_floats) {

@@ -1,6 +1,6 @@
 #include "cpu/schedule.h"
 
-enum { STRIP_ELEMENTS = 4096, TRANSPOSED_ROWS = 64, MOST_SEARCHED = 64 };
+enum { STRIP_ELEMENTS = 4096, TRANSPOSED_ROWS = 64, LONG_ROWS_TOGETHER = 8, MOST_SEARCHED = 64 };
 
 /* Whether `node` is, or is a map of, an operand that lanes along `columns` would stride through.
  * The first such becomes the root of `turned`, and the maps on the way back its epilogue. */
@@ -69,7 +69,10 @@ void cpu_schedule_map(Scheduler *s) {
     const int64_t tile_columns =
         even_block(columns.length, transposes ? LINE_FLOATS : STRIP_ELEMENTS, s->lanes);
     SIZES(s, {"ROWS", row_count}, {"COLUMNS", columns.length}, {"TILE_COLUMNS", tile_columns});
-    CONSTANTS(s, {"TILE_ROWS", transposes ? TRANSPOSED_ROWS : 1});
+    /* Long rows take each strip together, so that what they share, a weight, comes in only once. */
+    const int64_t together =
+        !s->graph->sizes_vary && 4 * columns.length > s->target->l2_bytes ? LONG_ROWS_TOGETHER : 1;
+    CONSTANTS(s, {"TILE_ROWS", transposes ? TRANSPOSED_ROWS : together});
     add_prefetch(s, !transposes && comes_from_memory(s, NULL), columns.length, 1);
     const Frame frame = {{{"row", rows}, {"column", columns.inner}}, 1, s->lanes};
     emit_store_hook(s->emitter, "store", &frame);

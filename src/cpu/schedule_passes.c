@@ -5,7 +5,8 @@ enum {
     FOLD_VECTORS = 6, /* What merging a row's lanes and finishing it costs, in vectors read. */
     HOLDING_COST = 8, /* Of a value that is better stored and loaded than made again. */
     STRIP_VECTORS = 64,
-    STEP_LENGTH = 8,
+    FETCHED_STEP = 4, /* Memory serves few streams well. */
+    CACHED_STEP = 32,
     GROUP_ELEMENTS = 1024,
     GROUP_ROWS = 16,
 };
@@ -90,7 +91,7 @@ static void pass_along_rows(Scheduler *s, const Passes *p) {
 /* Even a plain load is held: columns are often a power of two apart, and evict each other. */
 static void pass_down_columns(Scheduler *s, const Passes *p) {
     const bool prefetches = comes_from_memory(s, NULL);
-    const int64_t step = even_block(p->length, prefetches ? STEP_LENGTH / 2 : STEP_LENGTH, 1);
+    const int64_t step = even_block(p->length, prefetches ? FETCHED_STEP : CACHED_STEP, 1);
     SIZES(s, {"ROWS", p->rows / p->across.length}, {"COLUMNS", p->across.length}, {"SEGMENTS", 1},
           {"LENGTH", p->length}, {"STRIP", p->strip}, {"STEP", step}, {"PREFETCH", prefetches});
     const Frame frame = {{{"row", p->across.outer},

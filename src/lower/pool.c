@@ -74,13 +74,38 @@ static Node *windows_of(const Pool *pool, double fill) {
     for (int i = 0; i < pool->spatial; i++) {
         if (!pool->masked[i])
             continue;
-        const Axes placed = AXES(pool->outer + i);
-        Node *element = ir_view(g, ir_iota(g, extent_of(pool, i)), shape, &index[pool->outer + i]);
-        Node *inside = both(g, at_most(g, ir_spread(g, pool->start[i], shape, placed), element),
-                            less(g, element, ir_spread(g, pool->end[i], shape, placed)));
+        const Window *window = &pool->window[i];
+        const Shape taps = SHAPE(window->count, window->taps);
+        const Affine tap = window_index(window, 0, 1);
+        Node *element = ir_view(g, ir_iota(g, extent_of(pool, i)), taps, &tap);
+        Node *inside = both(g, at_most(g, ir_spread(g, pool->start[i], taps, AXES(0)), element),
+                            less(g, element, ir_spread(g, pool->end[i], taps, AXES(0))));
+        inside = ir_spread(g, inside, shape, AXES(pool->outer + i, pool->result.rank + i));
         windows = where(g, inside, windows, like(g, windows, fill));
     }
     return windows;
+}
+
+/* Windows that need masks are reduced an axis at a time, so that the first has whole rows. */
+static Node *reduced(const Pool *pool, Reducer reducer, double fill) {
+    bool masked = false;
+    for (int i = 0; i < pool->spatial; i++)
+        masked |= pool->masked[i];
+    if (!masked)
+        return ir_reduce(pool->graph, reducer, windows_of(pool, fill), pool->spatial);
+    Node *x = pool->x;
+    for (int i = 0; i < pool->spatial; i++) {
+        Pool along = *pool;
+        along.x = x, along.result = x->shape;
+        along.result.dim[pool->outer + i] = pool->window[i].count;
+        for (int other = 0; other < pool->spatial; other++) {
+            along.masked[other] &= other == i;
+            if (other != i)
+                along.window[other] = (Window){extent_of(&along, other), 1, 1, 0, 1};
+        }
+        x = ir_reduce(pool->graph, reducer, windows_of(&along, fill), pool->spatial);
+    }
+    return x;
 }
 
 Node *divisor_of(const Pool *pool, bool counts_padding) {
@@ -111,7 +136,7 @@ Node *divisor_of(const Pool *pool, bool counts_padding) {
 
 static Value averaged(const Call *call, const Pool *pool, Node *divisor) {
     Graph *g = call->graph;
-    Node *sum = ir_reduce(g, REDUCE_SUM, windows_of(pool, 0), pool->spatial);
+    Node *sum = reduced(pool, REDUCE_SUM, 0);
     return tensor_value(ir_cast(g, divide(g, sum, divisor), call->arg[0].tensor->dtype));
 }
 
@@ -183,7 +208,7 @@ static Node *maximum_position(const Pool *pool, Node *tap) {
 static Value maxima(const Call *call, const Pool *pool) {
     Graph *g = call->graph;
     Node *windows = windows_of(pool, -INFINITY);
-    Node *peak = ir_reduce(g, REDUCE_MAX, windows, pool->spatial);
+    Node *peak = reduced(pool, REDUCE_MAX, -INFINITY);
     Node *results[] = {ir_cast(g, peak, call->arg[0].tensor->dtype),
                        maximum_position(pool, peak_tap(pool, windows, peak))};
     return tensors_value(g, results, COUNT_OF(results));

@@ -130,7 +130,10 @@ static bool share_out(const Caches *caches, const Choice *choice, Bands *bands, 
     const int64_t repeats = depth ? bands->level[0].units : 1;
     BandLevel level = level_for(choice, caches->core_bytes, repeats, caches->cores);
     bands->workers = caches->cores;
-    if (!level.units) {
+    /* Few bands even out badly, which only the cache makes up for. */
+    if (!level.units ||
+        (footprint(&choice->facts, level.units_each) > caches->shared_bytes &&
+         repeats * band_count(level) < (int64_t)LEAST_UNCACHED_BANDS * caches->cores)) {
         level = level_for(choice, caches->shared_bytes / 2, repeats, 1);
         bands->workers = 1;
     }

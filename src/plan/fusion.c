@@ -11,6 +11,7 @@
 
 enum {
     LONGEST_UNROLLED_REDUCE = 16,
+    PACKING_COPIES = 4, /* A contraction packs with few loads in flight, so it takes less. */
     MOST_INLINED_PARTS = 8,
     LARGEST_EXPRESSION = 160,  /* Nodes. Bounds compile time, and recursion in the emitter. */
     MOST_QUOTIENTS = 8,        /* In one index. Each may be spelled out in all that follow it. */
@@ -64,14 +65,18 @@ static bool rearranges(const Node *node) {
     return node->kind == NODE_VIEW || node->kind == NODE_RESHAPE;
 }
 
+static int64_t copies_of_arguments(const Graph *graph, const Node *reader, const Tally *own) {
+    if (reduce_unrolls(graph, reader))
+        return min_of(max_of(own->copies, 1) * reduced_length(reader), LONGEST_UNROLLED_REDUCE);
+    if (reader->kind == NODE_CONTRACT)
+        return PACKING_COPIES;
+    return is_heavy(graph, reader) ? 1 : own->copies;
+}
+
 /* A reader of a view counts as a reader of what it views. */
 static void count_reads(const Graph *graph, Tally *tally, const Node *reader) {
     const Tally *own = &tally[reader->id];
-    const int64_t copies =
-        reduce_unrolls(graph, reader)
-            ? min_of(max_of(own->copies, 1) * reduced_length(reader), LONGEST_UNROLLED_REDUCE)
-        : is_heavy(graph, reader) ? 1
-                                  : own->copies;
+    const int64_t copies = copies_of_arguments(graph, reader, own);
     for (int i = 0; i < reader->arg_count; i++) {
         tally[reader->args[i]->id].uses++;
         tally[reader->args[i]->id].is_part |= reader->kind == NODE_CONCAT;
@@ -246,7 +251,7 @@ static const char *why_stored(const Node *node, const Tally *tally) {
     if (rearranges(node))
         return NULL;
     if (node->kind == NODE_REDUCE && tally->copies * reduced_length(node) > LONGEST_UNROLLED_REDUCE)
-        return "it is a short reduce within another";
+        return "it is a reduce, and too long to spell out in its reader";
     /* Past a few rereads the tensor is small beside its reader, and a launch is what it costs. */
     const double rereads = tally->rereads < 5 ? tally->rereads : 5;
     if ((double)tally->cost * (rereads - 1) > MEMORY_TRIP_COST)

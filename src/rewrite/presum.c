@@ -12,7 +12,7 @@
 #include "rewrite/steps.h"
 
 /* Overlapping windows that are larger than this are summed one axis at a time. */
-enum { LARGEST_WHOLE_WINDOW = 64 };
+enum { LARGEST_WHOLE_WINDOW = 64, LEAST_CORE_SAVING = 4 };
 
 Node *scaled_by_number(Graph *graph, Op op, Node *x, double number) {
     return number == 1 ? x : ir_binary(graph, op, x, ir_full(graph, x->dtype, x->shape, number));
@@ -42,6 +42,54 @@ Node *same_throughout(Graph *graph, Node *node, const Windows *windows) {
     if (varying_axes(node, summed_axes(windows)).count)
         return NULL;
     return with_axes(graph, node, axes_range(0, windows->kept));
+}
+
+typedef struct Window {
+    int64_t count, taps, start, grid;
+} Window;
+
+/* Sums of windows along the last axis of `part`, with zeros outside it. They go along `row`. */
+static Node *window_sums(Graph *graph, Node *part, int row, Window window) {
+    const int last = part->shape.rank - 1;
+    Shape shape = part->shape;
+    Affine index[MAX_RANK] = {0};
+    for (int axis = 0; axis < last; axis++)
+        index[axis].step[axis] = axis != row;
+    index[last].offset = window.start;
+    index[last].step[row] = window.grid;
+    index[last].step[last] = 1;
+    shape.dim[row] = window.count;
+    shape.dim[last] = window.taps;
+    return ir_reduce(graph, REDUCE_SUM, ir_padded_view(graph, part, shape, index, (Scalar){0}), 1);
+}
+
+/* A few long windows, as a mean over a convolution's rows has one for each tap, share nearly all
+ * their terms. Those are summed once. Null if the windows are not so. */
+static Node *sums_around_core(Graph *graph, Node *tensor, Shape windows, const Affine *source) {
+    const int last = windows.rank - 1;
+    int row = -1;
+    for (int i = 0; i < last; i++) {
+        if (source[i].step[last] && (row >= 0 || source[i].step[last] != 1))
+            return NULL;
+        row = source[i].step[last] ? i : row;
+    }
+    if (row < 0)
+        return NULL;
+    const int64_t count = windows.dim[row], grid = source[row].step[row], taps = windows.dim[last];
+    const int64_t shift = (count - 1) * grid;
+    if (!shift || shift * count * LEAST_CORE_SAVING > taps)
+        return NULL;
+    windows.dim[row] = 1;
+    windows.dim[last] = taps + shift;
+    Node *line = ir_padded_view(graph, tensor, windows, source, (Scalar){0});
+    Node *head = window_sums(graph, ir_slice(graph, line, last, 0, shift, 1), row,
+                             (Window){count, shift, 0, grid});
+    Node *tail = window_sums(graph, ir_slice(graph, line, last, taps, shift, 1), row,
+                             (Window){count, shift, -shift, grid});
+    Node *core =
+        ir_reduce(graph, REDUCE_SUM, ir_slice(graph, line, last, shift, taps - shift, 1), 1);
+    return ir_binary(graph, OP_ADD, ir_broadcast(graph, core, head->shape),
+                     ir_binary(graph, OP_ADD, head, tail));
 }
 
 /* Sums the last `axes` axes of a view once for each place in its tensor where a window starts.
@@ -76,8 +124,11 @@ static Node *pooled(Graph *graph, Node *view, int axes, Effort *effort) {
         shape_append(&windows, view->shape.dim[result.rank + i]);
     effort->operations += (double)shape_elements(&windows);
     effort->rereads |= shape_elements(&windows) > node_elements(tensor);
-    Node *terms = ir_padded_view(graph, tensor, windows, source, (Scalar){0});
-    return ir_view(graph, ir_reduce(graph, REDUCE_SUM, terms, axes), result, place);
+    Node *sums = axes == 1 ? sums_around_core(graph, tensor, windows, source) : NULL;
+    if (!sums)
+        sums = ir_reduce(graph, REDUCE_SUM,
+                         ir_padded_view(graph, tensor, windows, source, (Scalar){0}), axes);
+    return ir_view(graph, sums, result, place);
 }
 
 /* The first `kept` axes of a view, summed over `axes`. */

@@ -70,6 +70,26 @@ static void test_global_sum_and_linear_mean(void) {
     expect_moved(c);
 }
 
+/* The corners belong to the window of one tap only, and must reach the outputs of no other. */
+static void test_long_windows_share_their_core(void) {
+    const WindowOptions options[] = {
+        {.padding = {0, 0}}, {.padding = {2, 1}}, {.dilation = {2, 2}}};
+    for (int i = 0; i < 2 * COUNT_OF(options); i++) {
+        Case *c = case_start("global sum %d", i);
+        Node *image = random_input(c, F32, SHAPE(2, 2, 60, 55));
+        if (i % 2) {
+            set_element(c, image, 0, INFINITY);
+            set_element(c, image, node_elements(image) - 1, -INFINITY);
+        }
+        Node *filter = random_input(c, F32, SHAPE(8, 2, 3, 3));
+        add_output(c, build_reduce(c->graph, REDUCE_SUM,
+                                   build_convolution(c->graph, image, filter, options[i / 2]),
+                                   AXES(2, 3)));
+        expect_moved(c);
+        EXPECT(count_nodes(c, NODE_REDUCE) >= 6); /* A head, a core and a tail for each axis. */
+    }
+}
+
 static void test_tf32_rounds_before_the_average(void) {
     Case *c = case_start("tf32");
     const Layers layers = convolved(c, 1, (WindowOptions){.tf32 = true}, true);
@@ -188,5 +208,6 @@ static void test_mish(void) {
 int main(int argc, char **argv) {
     return RUN_TESTS(argc, argv, TEST(test_average_moves), TEST(test_global_sum_and_linear_mean),
                      TEST(test_tf32_rounds_before_the_average), TEST(test_extreme_values),
-                     TEST(test_average_stays), TEST(test_identities), TEST(test_mish));
+                     TEST(test_average_stays), TEST(test_long_windows_share_their_core),
+                     TEST(test_identities), TEST(test_mish));
 }

@@ -58,6 +58,21 @@ INLINE vf load_spaced(const float *p, int stride) {
     return x;
 }
 
+/* The same for some of the lanes, the first among them. Its vectors stop at the last. */
+INLINE vf load_some_spaced(const float *p, int stride, lanes_t live) {
+    const int count = (31 - __builtin_clz(live)) * stride + 1;
+    vf x = v_load_lanes(p, lanes_below(count));
+    x = v_shuffle(x, x, LANE_NUMBERS * stride % LANES);
+    UNROLL
+    for (int start = LANES; start < count; start += LANES) {
+        const vi place = LANE_NUMBERS * stride - start;
+        const vb inside = (place >= 0) & (place < LANES);
+        x = v_shuffle(x, v_load_lanes(p + start, lanes_below(count - start)),
+                      (inside & (place + LANES)) | (~inside & LANE_NUMBERS));
+    }
+    return v_where(lanes_as_mask(live), x, (vf){0});
+}
+
 INLINE vf load_floats(const float *p, idx stride, int phase, lanes_t live) {
     if (stride == 1)
         return v_load_lanes(p, live);
@@ -67,6 +82,8 @@ INLINE vf load_floats(const float *p, idx stride, int phase, lanes_t live) {
         return v_unzip(v_load(p - phase), v_load(p - phase + LANES), phase);
     if (stride > 0 && stride <= LANES / 2 && live == ALL_LANES)
         return load_spaced(p, (int)stride);
+    if (stride > 2 && stride <= LANES / 2 && __builtin_constant_p(live * stride) && live & 1)
+        return load_some_spaced(p, (int)stride, live);
     if (stride != 2)
         return v_gather(p, stride, live);
     const vf wanted = (vf)lanes_as_mask(live), none = {0};
