@@ -139,7 +139,9 @@ static int64_t block_depth(const Scheduler *s, const Matmul *p, const Feeding *f
     /* If a block can span all the columns, a is read only once. */
     if (p->n <= 4 * b->nr)
         return min_of(DEEPEST_NARROW_BLOCK, half_of_l2 / round_up(p->n, b->nr));
-    return min_of(DEEPEST_BLOCK, half_of_l2 / (2 * b->nr));
+    /* A tall a comes from memory once for each block of columns, so those had better be wide. */
+    const int64_t deepest = min_of(DEEPEST_BLOCK, half_of_l2 / (2 * b->nr));
+    return p->m > FEW_ROWS && !b->keeps_a && f->k > deepest * 3 / 4 ? deepest / 2 : deepest;
 }
 
 static int64_t block_width(const Scheduler *s, const Matmul *p, const Feeding *f, const Blocks *b) {
@@ -200,7 +202,7 @@ static Blocks blocks_of(const Scheduler *s, const Matmul *p, const Feeding *f) {
     b.parts = min_of(b.parts, ceil_div(f->k, b.kc));
     b.nc = even_block(p->n, block_width(s, p, f, &b), b.nr);
 
-    int64_t rows = max_of(FEW_ROWS, 2 * l2_floats / b.nc);
+    int64_t rows = max_of(FEW_ROWS, l2_floats / b.nc);
     if (b.keeps_a)
         rows = kept_rows;
     else if (b.kc == f->k && p->m > FEW_ROWS) /* Then b stays packed from task to task. */
