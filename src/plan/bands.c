@@ -6,6 +6,7 @@
  * it reads (cut.h). Other kernels in between run first, provided that they need nothing of it. */
 #include "plan/bands.h"
 
+#include "base/failure.h"
 #include "base/integers.h"
 #include "base/text.h"
 #include "plan/fusion.h"
@@ -62,15 +63,15 @@ static double gain_of(const Caches *caches, const StretchFacts *facts) {
     return LEAST_UNCACHED_BANDS * units <= facts->units ? (double)facts->private_bytes / 8 : 0;
 }
 
-/* Adds kernels up to `last`, and keeps the best place to stop. Returns the last one added. */
-static int grow(const Bander *bander, Cut cut, int first, int last, Choice *best) {
+/* Adds kernels up to `last`, and keeps the best place to stop. */
+static void grow(const Bander *bander, Cut cut, int first, int last, Choice *best) {
     stretch_restart(bander->stretch, cut);
     int64_t private_bytes = 0;
-    for (int next = first, progress = first; next <= last; next++) {
+    for (int next = first, progress = first; next <= last && next - progress <= LOOKAHEAD; next++) {
         const Verdict verdict = stretch_add(bander->stretch, bander->plan->kernels.items[next]);
-        if (verdict == VERDICT_REFUSED || next - progress > LOOKAHEAD)
-            return next - 1;
-        if (verdict != VERDICT_JOINED || !best)
+        if (verdict == VERDICT_REFUSED)
+            return;
+        if (verdict != VERDICT_JOINED)
             continue;
         const StretchFacts facts = stretch_facts(bander->stretch);
         const double gain = gain_of(bander->caches, &facts);
@@ -80,7 +81,6 @@ static int grow(const Bander *bander, Cut cut, int first, int last, Choice *best
         if (gain > 1.02 * best->gain)
             *best = (Choice){cut, first, next, facts, gain};
     }
-    return last;
 }
 
 /* Tries each axis but the last, whose runs the lanes need, with the least units that will do. */
@@ -142,9 +142,16 @@ static bool share_out(const Caches *caches, const Choice *choice, Bands *bands, 
     return level.units;
 }
 
-static void cut_kernels(const Bander *bander, const Choice *choice, const Bands *bands, int depth) {
-    grow(bander, choice->cut, choice->first, choice->last, NULL);
-    stretch_cut(bander->stretch, bands, depth);
+/* Makes the stretch that of the choice. Returns whether all its kernels have joined. */
+static bool adopt(const Bander *bander, const Choice *choice) {
+    bool all = true;
+    stretch_restart(bander->stretch, choice->cut);
+    for (int i = choice->first; i <= choice->last; i++) {
+        const Verdict verdict = stretch_add(bander->stretch, bander->plan->kernels.items[i]);
+        REQUIRE(verdict != VERDICT_REFUSED);
+        all &= verdict == VERDICT_JOINED;
+    }
+    return all;
 }
 
 /* Moves the kernels that stay whole ahead of the others. Returns where those start. */
@@ -162,20 +169,14 @@ static int gather_kernels(Plan *plan, const Choice *choice) {
 }
 
 /* Cuts one unit, such as an image, into strips, if that goes through all the kernels. */
-static bool cut_again(const Bander *bander, Bands *bands, int first, int last) {
+static void cut_again(const Bander *bander, Bands *bands, int first, int last) {
     const Choice choice = choose_cut(bander, first, last);
-    if (!choice.gain || choice.last != last)
-        return false;
-    stretch_restart(bander->stretch, choice.cut);
-    for (int i = first; i <= last; i++)
-        if (stretch_add(bander->stretch, bander->plan->kernels.items[i]) != VERDICT_JOINED)
-            return false;
     Bands finer = *bands;
-    if (!share_out(bander->caches, &choice, &finer, 1))
-        return false;
-    *bands = finer;
-    stretch_cut(bander->stretch, bands, 1);
-    return true;
+    if (choice.gain && choice.last == last && adopt(bander, &choice) &&
+        share_out(bander->caches, &choice, &finer, 1)) {
+        *bands = finer;
+        stretch_cut(bander->stretch, bands, 1);
+    }
 }
 
 /* Returns the position of the last kernel that it has dealt with. */
@@ -188,7 +189,8 @@ static int band_from(const Bander *bander, int first) {
     if (!choice.gain || !share_out(bander->caches, &choice, bands, 0))
         return first;
     const char *name = describe_root(plan->arena, plan->kernels.items[first]->root);
-    cut_kernels(bander, &choice, bands, 0);
+    adopt(bander, &choice);
+    stretch_cut(bander->stretch, bands, 0);
     const int start = gather_kernels(plan, &choice);
     if (bands->level[0].units_each == 1)
         cut_again(bander, bands, start, choice.last);

@@ -78,6 +78,19 @@ static void test_passes_store_what_only_bands_read(void) {
     EXPECT(uses_variant(check_on_device(c, &cpu, NULL), "passes") && has_note(c, "fused: "));
 }
 
+/* Longer than one stretch may be, with a kernel that stays whole between each two. */
+static void test_deep_networks(void) {
+    Case *c = case_start("sixty scans");
+    Node *x = random_input(c, F32, SHAPE(300, 64)), *scale = random_input(c, F32, SHAPE(64));
+    for (int i = 0; i < 60; i++) {
+        scale = ir_scan(c->graph, REDUCE_MAX, ir_unary(c->graph, OP_NEG, scale), 0);
+        x = build_along(c->graph, OP_ADD, build_scan(c->graph, REDUCE_MAX, x, 1, true), scale, 1);
+    }
+    add_output(c, x);
+    check_on_device(c, &cpu, NULL);
+    EXPECT(has_note(c, "fused: "));
+}
+
 static void expect_whole(Case *c, Node *output) {
     add_output(c, output);
     plan_graph(c->graph, cpu.backend(c->arena)->judge);
@@ -110,5 +123,5 @@ int main(int argc, char **argv) {
         argc, argv, TEST(test_images_go_to_cores), TEST(test_last_band_overlaps),
         TEST(test_large_images_are_cut_into_strips), TEST(test_windows_that_overlap_have_a_halo),
         TEST(test_statistics_of_each_image), TEST(test_passes_store_what_only_bands_read),
-        TEST(test_near_misses_stay_whole));
+        TEST(test_deep_networks), TEST(test_near_misses_stay_whole));
 }
