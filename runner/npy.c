@@ -120,7 +120,7 @@ static Header read_header(Arena *arena, FILE *file) {
                             "array with numpy.save");
     if (memcmp(start, MAGIC, MAGIC_BYTES) != 0)
         fail(BALUN_INVALID, "it is not a .npy file. Save the array with numpy.save");
-    const int major = start[MAGIC_BYTES];
+    const int major = (unsigned char)start[MAGIC_BYTES];
     if (major < 1 || major > 3)
         fail(BALUN_INVALID, "it is in version %d of the .npy format, and only 1 to 3 are known",
              major);

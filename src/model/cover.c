@@ -76,7 +76,7 @@ static void set_to_least(const Search *search, int64_t *sizes) {
 
 /* Counts like an odometer through the first `most` values of each size. */
 static void plan_grid(Search *search, int64_t most) {
-    int64_t sizes[MOST_SIZES];
+    int64_t sizes[MOST_SIZES] = {0};
     set_to_least(search, sizes);
     for (int turning;;) {
         plan(search, sizes);

@@ -82,9 +82,9 @@ void kernels_pack(Arena *arena, Shipments *files, Session *session, Backend *bac
         put(&index, processor->far_bytes);
     }
     put(&index, binaries.count);
-    const Shared *shared = session->routines;
-    for (int i = 0; i < binaries.count; i++, shared = shared->next) {
-        put(&index, (int64_t)add_binary(arena, files, backend->target, &binaries.items[i]));
+    const Binary *binary = binaries.items;
+    for (const Shared *shared = session->routines; shared && binary; shared = shared->next) {
+        put(&index, (int64_t)add_binary(arena, files, backend->target, binary++));
         put_source(&index, &((const Routine *)shared)->source);
     }
     put(&index, (int64_t)checksum(index.chars, index.length));
