@@ -125,6 +125,7 @@ static void check_random_cases(void *context) {
     const char *seed = getenv("BALUN_TEST_SEED"), *trials = getenv("BALUN_TEST_TRIALS");
     for (int trial = 0; trial < (trials ? atoi(trials) : 12); trial++) {
         Case *c = case_start("%s, trial %d of seed %s", generator->name, trial, seed ? seed : "1");
+        c->graph->sizes_vary = trial % 3 == 2;
         const char *tuning = generator->build(c);
         c->name = formatted(c->arena, "%s, with %s", c->name, tuning);
         check_on_device(c, use_gpu(PICK(c, HOPPER, HOPPER, HOPPER, RTX_3090), tuning), NULL);

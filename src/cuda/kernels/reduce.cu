@@ -13,6 +13,7 @@ constexpr int BATCH = DEPTH * RUN;
 #define RUNS (SEGMENTS * RUNS_PER_SEGMENT)
 #define GROUPS_PER_ROW pieces(COLUMNS, OUTPUTS)
 #define GROUPS (ROWS * GROUPS_PER_ROW)
+#define GROUP_TILES pieces(GROUPS, TEAMS)
 
 /* A batch is summed in float32 and batches in double: no drift, and few conversions. */
 INLINE State state_of_batch(const Element (&x)[BATCH], const bool (&live)[BATCH],
@@ -107,10 +108,9 @@ INLINE void store_results(const Args *args, idx row, idx column, lanes_t live,
 }
 
 INLINE void reduce_tile(const Args *args, Team<OUTPUTS> &team, idx tile) {
-    const idx group_tiles = pieces(GROUPS, TEAMS);
     /* Neighbouring blocks read neighbouring memory. */
-    const idx split = GATHERING ? 0 : ALONG ? tile % SPLITS : tile / group_tiles;
-    const idx group_tile = GATHERING ? tile : ALONG ? tile / SPLITS : tile % group_tiles;
+    const idx split = GATHERING ? 0 : ALONG ? tile % SPLITS : tile / GROUP_TILES;
+    const idx group_tile = GATHERING ? tile : ALONG ? tile / SPLITS : tile % GROUP_TILES;
     const idx group = group_tile * TEAMS + team.index;
     const idx row = QUOTIENT(group, GROUPS_PER_ROW);
     const idx column = (group - row * GROUPS_PER_ROW) * OUTPUTS;
@@ -148,7 +148,7 @@ KERNEL(1) {
     if (!enabled(args))
         return;
     Team<OUTPUTS> team;
-    const idx tiles = pieces(GROUPS, TEAMS) * (GATHERING ? 1 : SPLITS);
+    const idx tiles = GROUP_TILES * (GATHERING ? 1 : SPLITS);
     /* A kernel that is rarely enabled gets few blocks, so that skipping it is quick. */
     for (idx tile = block_index(); tile < tiles; tile += block_count())
         reduce_tile(args, team, tile);

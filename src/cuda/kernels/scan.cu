@@ -16,6 +16,7 @@ constexpr idx CHUNK = TEAM * RUN * (ALONG ? RUNS : 1);
 #define CHUNKS pieces(LENGTH, CHUNK)
 #define GROUPS_PER_ROW pieces(COLUMNS, SEQUENCES)
 #define GROUPS (ROWS * GROUPS_PER_ROW)
+#define GROUP_TILES pieces(GROUPS, TEAMS)
 
 #if LOOK_BACK
 /* Chunks are the leaves of a tree with RADIX children to a node. The last chunk under a node posts
@@ -171,9 +172,8 @@ KERNEL(RESIDENT_BLOCKS) {
     for (int sequence = 0; sequence < SEQUENCES; sequence++)
         carry[sequence] = state_empty();
 #if LOOK_BACK
-    const idx group_tiles = pieces(GROUPS, TEAMS);
-    const idx chunk = ALONG ? block_index() % CHUNKS : block_index() / group_tiles;
-    const idx group_tile = ALONG ? block_index() / CHUNKS : block_index() % group_tiles;
+    const idx chunk = ALONG ? block_index() % CHUNKS : block_index() / GROUP_TILES;
+    const idx group_tile = ALONG ? block_index() / CHUNKS : block_index() % GROUP_TILES;
     scan_chunk(args, team, group_tile * TEAMS + team.index, chunk, carry);
 #else
     NO_UNROLL
