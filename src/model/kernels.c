@@ -65,7 +65,7 @@ static uint64_t add_binary(Arena *arena, Shipments *files, const char *target,
 }
 
 void kernels_pack(Arena *arena, Shipments *files, Session *session, Backend *backend,
-                  const Processor *processors, int processor_count) {
+                  const Processor *processors, int count) {
     LIST(Binary) binaries = {0};
     for (const Shared *shared = session->routines; shared; shared = shared->next)
         PUSH(arena, binaries, (Binary){source_text(arena, &((const Routine *)shared)->source)});
@@ -74,9 +74,8 @@ void kernels_pack(Arena *arena, Shipments *files, Session *session, Backend *bac
 
     Text index = {.arena = arena};
     put(&index, fingerprint(backend->target));
-    put(&index, processor_count);
-    for (const Processor *processor = processors; processor < processors + processor_count;
-         processor++) {
+    put(&index, count);
+    for (const Processor *processor = processors; processor < processors + count; processor++) {
         put(&index, processor->cores);
         put(&index, processor->near_bytes);
         put(&index, processor->far_bytes);

@@ -17,7 +17,7 @@ typedef LIST(Shipment) Shipments;
 
 /* Compiles what the session has come to expect on these processors, and adds the files for it. */
 void kernels_pack(Arena *arena, Shipments *files, Session *session, Backend *backend,
-                  const Processor *processors, int processor_count);
+                  const Processor *processors, int count);
 
 typedef struct Seeding {
     const Processor *processor; /* The one to imitate, or null if none suits. */

@@ -3,6 +3,7 @@
 #include "cpu/cpu.h"
 #include "cpu/threads.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -25,6 +26,14 @@ static balun_status compile_with(const char *variable, const char *value) {
     return status;
 }
 
+/* The compiler in use, which may be a cross compiler, with more words. */
+static const char *compiler_with(const char *words) {
+    static char command[1024];
+    const char *chosen = getenv("CC");
+    snprintf(command, sizeof command, " %s  %s ", chosen && *chosen ? chosen : "cc", words);
+    return command;
+}
+
 static bool message_has(const char *words) {
     return strstr(balun_error_message(), words);
 }
@@ -32,12 +41,12 @@ static bool message_has(const char *words) {
 static void test_compiler_errors_name_the_remedy(void) {
     EXPECT(compile_with("CC", "no-such-compiler") == BALUN_TOOLCHAIN);
     EXPECT(message_has("'no-such-compiler'") && message_has("install GCC"));
-    EXPECT(compile_with("CC", "cc -include no-such-header.h") == BALUN_TOOLCHAIN);
+    EXPECT(compile_with("CC", compiler_with("-include no-such-header.h")) == BALUN_TOOLCHAIN);
     EXPECT(message_has("no-such-header.h") && message_has("install GCC"));
 }
 
 static void test_compiler_setting_is_words_and_no_script(void) {
-    EXPECT(compile_with("CC", " cc  -DUNUSED=(a;b) ") == BALUN_OK);
+    EXPECT(compile_with("CC", compiler_with("-DUNUSED=(a;b)")) == BALUN_OK);
 }
 
 static void test_unknown_target_is_refused(void) {
