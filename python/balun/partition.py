@@ -7,6 +7,7 @@ that own their memory, and PyTorch's own views of those give exactly eager's ali
 
 import math
 import operator
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -23,8 +24,8 @@ from balun.segment import Segment, dense_strides
 from balun.sessions import mark_frozen
 from balun.translate import UPDATE, Prober, traced_size
 
-# A segment allocates all its results first and frees its inputs last. So a backward graph with many
-# gradients runs in a few parts, and the later ones reuse the memory of what was saved.
+# A segment allocates all its results first and frees its inputs last. So a large backward graph
+# runs in a few parts, and the later ones reuse the memory of what was saved.
 MOST_PARTS, LEAST_PART_BYTES = 8, 16 << 20
 
 
@@ -83,15 +84,19 @@ def replaces_its_base(view: fx.Node) -> bool:
 def ends_of_parts(graph: fx.Graph) -> set[fx.Node]:
     """The gradients after which a backward graph starts another segment."""
     results = {base_of(node) for node in graph.output_node().all_input_nodes}
-    sizes = {
-        node: _size_of(node)
-        for node in graph.nodes
-        if node in results and isinstance(node.meta.get("val"), torch.Tensor)
-    }
-    limit, ends, pending = max(LEAST_PART_BYTES, sum(sizes.values()) / MOST_PARTS), set(), 0
-    for node, size in sizes.items():
-        pending += size
-        if pending >= limit:
+    last_use = {base_of(x): node for node in graph.nodes for x in node.all_input_nodes}
+    at_stake: Counter[fx.Node] = Counter()  # Bytes that a node allocates, or is the last to need.
+    for node in graph.nodes:
+        if not isinstance(node.meta.get("val"), torch.Tensor):
+            continue
+        if node in results:
+            at_stake[node] += _size_of(node)
+        elif node.op == "placeholder" and node in last_use and "primals" not in node.name:
+            at_stake[last_use[node]] += _size_of(node)
+    limit, ends, pending = max(LEAST_PART_BYTES, at_stake.total() / MOST_PARTS), set(), 0
+    for node in graph.nodes:
+        pending += at_stake[node]
+        if pending >= limit and node in results:
             ends.add(node)
             pending = 0
     return ends

@@ -4,6 +4,8 @@ enum {
     CELL_COST = 40,
     BARRIER_OPERATIONS = 4096, /* A thread's share of a stage must be worth waiting for the rest. */
     FEW_ROWS = 4,
+    MANY_ROWS = 12,   /* For one thread: enough to hide fetching its weights from beyond L2. */
+    WIDEST_PANEL = 6, /* Vectors. Wider ones stream from L2 more slowly. */
 };
 
 /* How the weights are packed, and where: see kernels/loop_weights.h. */
@@ -23,9 +25,11 @@ static void emit_packing(const Scheduler *s, const Packing *packing, bool packs)
         emit_loop_weight_hook(s->emitter, s->lanes, packing->along_k);
 }
 
-/* The rows that a tile is chosen for. Where the batch varies, there are just two choices. */
-static int64_t tile_rows(const Scheduler *s, int64_t rows) {
-    return !s->graph->sizes_vary ? rows : rows == 1 ? 1 : FEW_ROWS;
+/* Where the batch varies, there are just two choices. */
+static Tile tile_for(const Scheduler *s, int64_t rows, int64_t columns) {
+    Tile tile = best_tile(s, s->graph->sizes_vary && rows > 1 ? FEW_ROWS : rows, columns, false);
+    tile.vectors = (int)even_block(tile.vectors, WIDEST_PANEL, 1);
+    return tile;
 }
 
 void cpu_schedule_loop(Scheduler *s) {
@@ -38,12 +42,13 @@ void cpu_schedule_loop(Scheduler *s) {
     choose_threads(s, (double)steps * (double)step_operations);
 
     const int64_t column_threads = min_of(s->threads, step_operations / BARRIER_OPERATIONS);
-    const bool weights_fit = 4 * width * width * cell->gates <= s->target->l2_bytes * 3 / 4;
+    const int64_t l2_quarters = batch >= (int64_t)MANY_ROWS * s->threads ? 8 : 3;
+    const bool weights_fit =
+        4 * width * width * cell->gates <= s->target->l2_bytes * l2_quarters / 4;
     const bool by_columns = column_threads > 1 && (!weights_fit || batch < 2 * column_threads);
     s->threads = (int)(by_columns ? column_threads : min_of(s->threads, batch));
-    Tile tile =
-        by_columns ? best_tile(s, tile_rows(s, batch), ceil_div(width, s->threads), false)
-                   : best_tile(s, tile_rows(s, ceil_div(batch, s->threads)), width, false);
+    const Tile tile = by_columns ? tile_for(s, batch, ceil_div(width, s->threads))
+                                 : tile_for(s, ceil_div(batch, s->threads), width);
     const int64_t columns = round_up(vectors, tile.vectors) * s->lanes;
 
     Schedule *schedule = s->emitter->schedule;

@@ -332,6 +332,18 @@ static void order_groups_for(Planner *planner, const Node *wanted) {
     }
 }
 
+/* In the order that the program made them. A backward graph lists the first layer's gradient first,
+ * and to start with that would keep every other layer's temporaries waiting. */
+static void order_groups_for_outputs(Planner *planner) {
+    const Graph *graph = planner->graph;
+    bool *is_output = NEW_ARRAY(graph->arena, bool, planner->plan->planned_nodes);
+    for (int i = 0; i < graph->outputs.count; i++)
+        is_output[graph->outputs.items[i].node->id] = true;
+    for (int id = 0; id < planner->plan->planned_nodes; id++)
+        if (is_output[id])
+            order_groups_for(planner, graph->nodes.items[id]);
+}
+
 /* Whether computing an element of `node` reads `input` anywhere but at the element being written,
  * given whether `node`'s own index is that element's. */
 static bool reads_elsewhere(const Planner *planner, const Node *node, const Node *input,
@@ -539,8 +551,7 @@ Plan *plan_graph(Graph *graph, Judge judge) {
     place_nodes(&planner);
     for (int i = 0; i < graph->checks.count; i++) /* First, so that a failure updates nothing. */
         order_groups_for(&planner, graph->checks.items[i].node);
-    for (int i = 0; i < graph->outputs.count; i++)
-        order_groups_for(&planner, graph->outputs.items[i].node);
+    order_groups_for_outputs(&planner);
     for (int i = 0; i < graph->updates.count; i++)
         order_groups_for(&planner, graph->updates.items[i].node);
     list_kernels(&planner);
