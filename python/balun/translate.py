@@ -35,6 +35,7 @@ FORMS: dict[Any, str] = {
     operator.mod: "{} % {}",
     operator.neg: "0 - {}",
     operator.truediv: "sym_truediv({}, {})",
+    operator.pow: "sym_pow({}, {})",
     torch.sym_float: "{} * 1.0",
     torch._sym_sqrt: "sym_sqrt({})",  # type: ignore[attr-defined]
     torch.sym_max: "sym_max({}, {})",

@@ -41,6 +41,16 @@ static Value lower_root(const Call *call) {
     return real_value(sqrt(call->arg[0].real));
 }
 
+/* As in Python, a whole power of an integer is an integer. */
+static Value lower_size_power(const Call *call) {
+    const Value *base = &call->arg[0], *exponent = &call->arg[1];
+    const double power = pow(base->real, exponent->real);
+    if (base->kind != VALUE_INTEGER || exponent->kind != VALUE_INTEGER || exponent->integer < 0)
+        return real_value(power);
+    DEMAND(fabs(power) < 0x1p53, "the power is too large");
+    return integer_value(llround(power));
+}
+
 static Value lower_reshape(const Call *call) {
     Node *x = call->arg[0].tensor;
     const Value *sizes = &call->arg[1];
@@ -302,6 +312,7 @@ const Operator view_operators[] = {
     {"sym_numel", "Tensor self", lower_numel},
     {"sym_max", "int a, int b", lower_extreme_size, OP_MAX},
     {"sym_truediv", "Number a, Number b", lower_quotient},
+    {"sym_pow", "Number a, Number b", lower_size_power},
     {"sym_sqrt", "Number a", lower_root},
     {"sym_min", "int a, int b", lower_extreme_size, OP_MIN},
     {0},

@@ -1,6 +1,7 @@
 """Changing sizes share kernels, and frozen weights are prepared once."""
 
 import gc
+import math
 import random
 
 import pytest
@@ -50,6 +51,7 @@ def random_shapes(count, *limits):
         lambda x: (x * x.shape[1]).tanh() + torch.arange(x.shape[1])[:, None],
         lambda x: x.transpose(1, 2).contiguous(),
         lambda x: x.mean(1),
+        lambda x: x * x.shape[1] ** -0.5 + x.shape[0] ** 2 / math.sqrt(x.shape[1]),
         lambda x: x.argmax(1),
         lambda x: x.transpose(1, 2).contiguous().var(2),
         lambda x: x.softmax(1),
