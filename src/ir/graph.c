@@ -88,6 +88,7 @@ Node *ir_intern(Graph *graph, const Node *prototype) {
         return *slot;
     Node *node = arena_copy(graph->arena, prototype, sizeof *node);
     node->id = graph->nodes.count;
+    node->stored = false;
     node->args = arena_copy(graph->arena, prototype->args, args_bytes(node));
     if (node->kind == NODE_VIEW)
         node->view = arena_copy(graph->arena, prototype->view, view_bytes(node));

@@ -35,7 +35,7 @@ Node *ir_padded_view(Graph *graph, Node *x, Shape shape, const Affine *index, Sc
     if (is_identity(x, &shape, rows))
         return x;
     /* Padding is judged against the argument's extents, which composing would lose. */
-    if (!padded && x->kind == NODE_VIEW) {
+    if (!padded && x->kind == NODE_VIEW && !x->stored) {
         Affine composed[MAX_RANK];
         for (int row = 0; row < x->args[0]->shape.rank; row++)
             composed[row] = affine_compose(&x->view[row], x->shape.rank, rows);
@@ -88,7 +88,7 @@ Node *ir_reshape(Graph *graph, Node *x, Shape shape) {
         return ir_full(graph, x->dtype, shape, 0);
     if (x->kind == NODE_CONST)
         return ir_const(graph, x->dtype, shape, x->value);
-    if (x->kind == NODE_RESHAPE)
+    if (x->kind == NODE_RESHAPE && !x->stored)
         x = x->args[0];
 
     Affine index[MAX_RANK] = {0};

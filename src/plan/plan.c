@@ -139,6 +139,7 @@ static void place_node(Planner *planner, Node *node, Place place, const char *re
     Kernel *kernel = producer(planner, node);
     if (kernel)
         PUSH(plan->arena, kernel->stores, (Store){node, place, reason});
+    node->stored = true;
     if (!plan->places[node->id])
         plan->places[node->id] = arena_copy(plan->arena, &place, sizeof place);
 }

@@ -359,6 +359,7 @@ static void cut_piece(Stretch *stretch, Piece *piece, int64_t dropped, int depth
     plan->planned_nodes = stretch->places.count;
     if (plan_place(plan, node)) {
         const Place place = place_in_band(stretch, piece, *plan_place(plan, node), dropped, depth);
+        piece->band->stored = true;
         plan->places[piece->band->id] = arena_copy(plan->arena, &place, sizeof place);
     }
 }

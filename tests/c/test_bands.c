@@ -2,6 +2,7 @@
 #include "builders.h"
 
 #include <math.h>
+#include <stdlib.h>
 
 static const Device cpu = {cpu_with_tiny_caches};
 
@@ -91,6 +92,58 @@ static void test_deep_networks(void) {
     EXPECT(has_note(c, "fused: "));
 }
 
+static Node *mixed(Case *c, Node *x, int64_t taps) {
+    Node *filter = random_input(c, F32, SHAPE(2, x->shape.dim[1], taps, 1));
+    const WindowOptions options = {.padding = {taps / 2, 0}};
+    return ir_unary(c->graph, OP_TANH, build_convolution(c->graph, x, filter, options));
+}
+
+/* Some of these mix images or rows, and so end a stretch or its strips. */
+static Node *any_layer(Case *c, Node *x, Node *earlier) {
+    Graph *g = c->graph;
+    switch (random_integer(c, 0, 11)) {
+    case 0: return mixed(c, x, 3);
+    case 1: return build_softmax(g, x, AXES(3));
+    case 2: return build_softmax(g, x, AXES(2, 3));
+    case 3: return build_softmax(g, x, AXES(0, 2));
+    case 4: return ir_binary(g, OP_ADD, x, earlier);
+    case 5: return mixed(c, ir_concat(g, (Node *[]){earlier, x}, 2, 1), 1);
+    case 6: return build_scan(g, REDUCE_MAX, x, 3, true);
+    case 7: return build_pool(g, REDUCE_MAX, x, 1, 5, (WindowOptions){.padding = {0, 2}});
+    case 8:
+        return ir_binary(g, OP_SUB, x,
+                         ir_slice(g, earlier, 0, x->shape.dim[0] - 1, x->shape.dim[0], -1));
+    case 9: {
+        const int64_t width = x->shape.dim[3];
+        Node *rows = ir_reshape(g, x, SHAPE(node_elements(x) / width, width));
+        Node *weights =
+            ir_spread(g, random_input(c, F32, SHAPE(width)), SHAPE(width, width), AXES(0));
+        return ir_reshape(g, ir_unary(g, OP_TANH, build_matmul(g, rows, weights, false)), x->shape);
+    }
+    default: return mixed(c, x, 1);
+    }
+}
+
+/* SEEDS asks for more of them. */
+static void test_random_networks(void) {
+    const char *asked = getenv("SEEDS");
+    const long count = asked ? strtol(asked, NULL, 10) : 3;
+    int banded = 0;
+    for (int seed = 0; seed < count; seed++) {
+        Case *c = case_start("network %d", seed);
+        const Shape shape = seed % 2 ? SHAPE(3, 2, 97, 20) : SHAPE(49, 2, 4, 20);
+        Node *values[10] = {random_input(c, F32, shape)};
+        for (int i = 1; i < COUNT_OF(values); i++) {
+            values[i] = any_layer(c, values[i - 1], values[random_integer(c, 0, i - 1)]);
+            if (i + 1 == COUNT_OF(values) || !random_integer(c, 0, 7))
+                add_output(c, values[i]);
+        }
+        check_on_device(c, &cpu, NULL);
+        banded += has_note(c, "fused: ");
+    }
+    EXPECT(2L * banded > count);
+}
+
 static void expect_whole(Case *c, Node *output) {
     add_output(c, output);
     plan_graph(c->graph, cpu.backend(c->arena)->judge);
@@ -123,5 +176,5 @@ int main(int argc, char **argv) {
         argc, argv, TEST(test_images_go_to_cores), TEST(test_last_band_overlaps),
         TEST(test_large_images_are_cut_into_strips), TEST(test_windows_that_overlap_have_a_halo),
         TEST(test_statistics_of_each_image), TEST(test_passes_store_what_only_bands_read),
-        TEST(test_deep_networks), TEST(test_near_misses_stay_whole));
+        TEST(test_deep_networks), TEST(test_random_networks), TEST(test_near_misses_stay_whole));
 }

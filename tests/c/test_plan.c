@@ -145,6 +145,15 @@ static void test_long_chains_of_reshapes(void) {
     check_on_device(c, &cpu, NULL);
 }
 
+static void test_pool_of_a_stored_view(void) {
+    Case *c = case_start("a product that is wanted as an image, and pooled");
+    Node *image = ir_reshape(c->graph, product(c), SHAPE(2, 3, 4, 24));
+    add_output(c, image);
+    add_output(c,
+               build_pool(c->graph, REDUCE_MAX, image, 1, 5, (WindowOptions){.padding = {0, 2}}));
+    check_on_device(c, &cpu, "pool");
+}
+
 /* Placed in order of time, the second would leave a gap that the third cannot use. */
 static void test_workspace_leaves_no_gap(void) {
     Tenant tenants[] = {{1024, 0, 1}, {256, 1, 40}, {2048, 40, 41}, {256, 41, 42}};
@@ -154,9 +163,10 @@ static void test_workspace_leaves_no_gap(void) {
 }
 
 int main(int argc, char **argv) {
-    return RUN_TESTS(
-        argc, argv, TEST(test_declined_fusions_are_noted), TEST(test_temporaries_follow_the_image),
-        TEST(test_networks_of_small_images_turn_channels_last),
-        TEST(test_cheap_functions_are_not_stored), TEST(test_concats_are_written_in_place),
-        TEST(test_long_chains_of_reshapes), TEST(test_workspace_leaves_no_gap));
+    return RUN_TESTS(argc, argv, TEST(test_declined_fusions_are_noted),
+                     TEST(test_temporaries_follow_the_image),
+                     TEST(test_networks_of_small_images_turn_channels_last),
+                     TEST(test_cheap_functions_are_not_stored),
+                     TEST(test_concats_are_written_in_place), TEST(test_long_chains_of_reshapes),
+                     TEST(test_pool_of_a_stored_view), TEST(test_workspace_leaves_no_gap));
 }
