@@ -1,5 +1,5 @@
-/* A contraction runs as the first of these that suits it: Winograd's convolution, a thin product
- * that reads its large operand in place, a packed product, and a reduce. */
+/* A contraction runs as the first of these that suits it: Winograd's convolution, a direct one, a
+ * thin product that reads its large operand in place, a packed product, and a reduce. */
 #include "cpu/matmul.h"
 
 enum {
