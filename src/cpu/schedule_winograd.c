@@ -77,7 +77,7 @@ static void size_along_channels(const Scheduler *s, Winograd *w) {
             round_up(w->patches, tile->rows - 1) * 21 < round_up(w->patches, tile->rows) * 20)
             tile->rows--;
         /* Threads that share out few patches would each read all the filters. */
-        const int64_t share = filters_fit || w->patches > 2 * SHARING_ROWS || w->panels < 2
+        const int64_t share = filters_fit || w->patches > 2LL * SHARING_ROWS || w->panels < 2
                                   ? ceil_div(w->patches, s->threads)
                                   : w->patches;
         w->mc = even_block(share, filters_fit ? 1 : SHARING_ROWS * 5 / 4, tile->rows);

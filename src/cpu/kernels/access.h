@@ -58,17 +58,18 @@ INLINE vf load_spaced(const float *p, int stride) {
     return x;
 }
 
-/* The same for some of the lanes, the first among them. Its vectors stop at the last. */
+/* The same for some of the lanes. It reads nothing before the first of them or after the last. */
 INLINE vf load_some_spaced(const float *p, int stride, lanes_t live) {
-    const int count = (31 - __builtin_clz(live)) * stride + 1;
-    vf x = v_load_lanes(p, lanes_below(count));
-    x = v_shuffle(x, x, LANE_NUMBERS * stride % LANES);
+    const int first = __builtin_ctz(live) * stride, last = (31 - __builtin_clz(live)) * stride;
+    vf x = {0};
     UNROLL
-    for (int start = LANES; start < count; start += LANES) {
+    for (int start = 0; start < stride * LANES; start += LANES) {
         const vi place = LANE_NUMBERS * stride - start;
         const vb inside = (place >= 0) & (place < LANES);
-        x = v_shuffle(x, v_load_lanes(p + start, lanes_below(count - start)),
-                      (inside & (place + LANES)) | (~inside & LANE_NUMBERS));
+        const lanes_t some = lanes_within(start - first, 1, last - first + 1, LANES);
+        if (!__builtin_constant_p(some) || some)
+            x = v_shuffle(x, v_load_lanes(p + start, some),
+                          (inside & (place + LANES)) | (~inside & LANE_NUMBERS));
     }
     return v_where(lanes_as_mask(live), x, (vf){0});
 }
@@ -82,7 +83,8 @@ INLINE vf load_floats(const float *p, idx stride, int phase, lanes_t live) {
         return v_unzip(v_load(p - phase), v_load(p - phase + LANES), phase);
     if (stride > 0 && stride <= LANES / 2 && live == ALL_LANES)
         return load_spaced(p, (int)stride);
-    if (stride > 2 && stride <= LANES / 2 && __builtin_constant_p(live * stride) && live & 1)
+    if (stride > 2 && stride <= LANES / 2 && live && __builtin_constant_p(stride) &&
+        (stride <= 4 || __builtin_constant_p(live)))
         return load_some_spaced(p, (int)stride, live);
     if (stride != 2)
         return v_gather(p, stride, live);

@@ -95,21 +95,22 @@ INLINE void stage_line(const Args *args, const Task *task, float *patch, idx pla
         vf pixels[PER_WORD];
         UNROLL
         for (idx i = 0; i < PER_WORD; i++) {
-            const idx first = (channel + at) * PER_WORD + i * LANES;
-            if (CHANNELS_INSIDE)
+            if (CHANNELS_INSIDE) {
+                const idx first = (channel + at) * PER_WORD + i * LANES;
                 load_image(args, task->image, task->group, plane, task->rows.first + strip,
                            task->columns.first + line, first,
                            PAIRS ? lanes_below(CHANNELS * 2LL - first)
                                  : lanes_from(first, DEPTHWISE ? FILTERS : CHANNELS),
                            (float *)&pixels[i]);
-            else if (at + LANES <= length)
+            } else if (at + LANES <= length) {
                 load_image(args, task->image, task->group, plane, task->rows.first + line,
                            task->columns.first + at, strip * PER_WORD + i, ALL_LANES,
                            (float *)&pixels[i]);
-            else
+            } else {
                 load_image(args, task->image, task->group, plane, task->rows.first + line,
                            task->columns.first + at, strip * PER_WORD + i, lanes_below(length - at),
                            (float *)&pixels[i]);
+            }
         }
         if (PAIRS && !is_prefetching(args))
             pixels[0] =

@@ -135,7 +135,7 @@ INLINE void run_slice(const Args *args, Scratch scratch, const Spans *spans, con
                       idx z, bool continues) {
     const Range layers = {LAYERS > 1 && FIRST_SLICE > z ? FIRST_SLICE - z : 0,
                           LAYERS > 1 ? least(LAYERS, END_SLICE - z) : 1};
-    const idx strips = blocks_in(FILTERS, MC), steps = BLOCKS * strips * PLANES;
+    const idx strips = blocks_in(FILTERS, MC);
     idx step = 0;
     NO_UNROLL
     for (idx block = 0; block < BLOCKS; block++) {
@@ -148,8 +148,9 @@ INLINE void run_slice(const Args *args, Scratch scratch, const Spans *spans, con
             const Range filters = block_of(strip, MC, FILTERS);
             for (int plane = 0; plane < PLANES; plane++, step++) {
                 if (PREFETCH) {
-                    prefetch_pixels(args, coming, LAYERS > 1 ? z + LAYERS : 0,
-                                    part_of(step, steps, NEW_ROWS * SLICE_CHANNELS));
+                    prefetch_pixels(
+                        args, coming, LAYERS > 1 ? z + LAYERS : 0,
+                        part_of(step, BLOCKS * strips * PLANES, NEW_ROWS * SLICE_CHANNELS));
                     prefetch_outputs(
                         args, spans, filters.first, z,
                         part_of(block * PLANES + plane, BLOCKS * PLANES, 2 * range_size(filters)));
