@@ -228,7 +228,7 @@ bool cpu_schedule_winograd(Scheduler *s) {
     const int64_t across = ceil_div(w.x->positions, 2), whole = round_up(across, s->lanes);
     const bool rounds = !w.channels_last && size_for(s, &w, whole) < size_for(s, &w, across);
     const double cycles = size_for(s, &w, rounds ? whole : across);
-    if (cycles * (1 + convolves_in_pairs(s, c->channels)) >= direct_cycles(s, &w) ||
+    if (convolves_in_pairs(s, c->channels) || cycles >= direct_cycles(s, &w) ||
         w.filter_bytes > LARGEST_FILTER_BYTES)
         return false;
     emit_winograd(s, &w);
