@@ -48,7 +48,7 @@ static int64_t least_units(const StretchFacts *facts) {
 }
 
 static int64_t footprint(const StretchFacts *facts, int64_t units) {
-    return facts->largest_private / facts->units * units;
+    return facts->largest_private / max_of(facts->units, 1) * units;
 }
 
 /* One unit that is too large may be cut again. Several that fit no cache only spare the workspace.

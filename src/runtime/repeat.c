@@ -9,9 +9,10 @@ enum { PAGE_BYTES = 4096 };
 
 typedef struct Repeater {
     Plan *plan;
-    int *tenant_of; /* By buffer, from 1, if a launch that repeats writes it and it does not slide.
-                     */
-    LIST(Tenant) tenants;
+    int *tenant_of;  /* By buffer, from 1, if a launch that repeats writes it and it does not slide.
+                      */
+    Tenant *tenants; /* Of the current stretch. */
+    int tenant_count;
 } Repeater;
 
 /* One that has nothing to do with any band, as packing the weights has not, runs once. */
@@ -28,8 +29,8 @@ static bool starts_to_repeat(Repeater *r, Launch *launch) {
         const int buffer = launch->operands[i].buffer;
         if (launch->operands[i].written && !buffers[buffer].slides && !r->tenant_of[buffer]) {
             REQUIRE(buffer >= plan_first_temporary(r->plan));
-            PUSH(r->plan->arena, r->tenants, (Tenant){buffers[buffer].bytes});
-            r->tenant_of[buffer] = r->tenants.count;
+            r->tenants[r->tenant_count++] = (Tenant){buffers[buffer].bytes};
+            r->tenant_of[buffer] = r->tenant_count;
         }
     }
     return launch->turn.repeats;
@@ -37,7 +38,7 @@ static bool starts_to_repeat(Repeater *r, Launch *launch) {
 
 /* Returns the bytes that each worker needs. */
 static int64_t place_private_buffers(Repeater *r, Launch *launches, int count) {
-    r->tenants.count = 0;
+    r->tenant_count = 0;
     for (bool again = true; again;) {
         again = false;
         for (int at = 0; at < count; at++)
@@ -48,11 +49,11 @@ static int64_t place_private_buffers(Repeater *r, Launch *launches, int count) {
             const int number = r->tenant_of[launches[at].operands[i].buffer];
             if (!number)
                 continue;
-            Tenant *tenant = &r->tenants.items[number - 1];
+            Tenant *tenant = &r->tenants[number - 1];
             *tenant = (Tenant){tenant->bytes, tenant->first ? tenant->first : at + 1, at + 1};
         }
     }
-    return round_up(place_tenants(r->plan->arena, r->tenants.items, r->tenants.count), PAGE_BYTES);
+    return round_up(place_tenants(r->plan->arena, r->tenants, r->tenant_count), PAGE_BYTES);
 }
 
 static void repeat_stretch(Repeater *r, Launch *launches, int count) {
@@ -70,7 +71,7 @@ static void repeat_stretch(Repeater *r, Launch *launches, int count) {
                 operand->buffer = buffer->slides_over;
             if (tenant) {
                 operand->buffer = block;
-                operand->offset += r->tenants.items[tenant - 1].offset;
+                operand->offset += r->tenants[tenant - 1].offset;
                 operand->worker_stride = bytes;
             }
         }
@@ -81,7 +82,8 @@ static void repeat_stretch(Repeater *r, Launch *launches, int count) {
 void repeat_launches(Schedule *schedule) {
     Plan *plan = schedule->plan;
     Launch *launches = schedule->launches.items;
-    Repeater repeater = {plan, NEW_ARRAY(plan->arena, int, plan->buffers.count)};
+    Repeater repeater = {plan, NEW_ARRAY(plan->arena, int, plan->buffers.count),
+                         NEW_ARRAY(plan->arena, Tenant, plan->buffers.count)};
     for (int first = 0, end; first < schedule->launches.count; first = end) {
         const Bands *bands = plan->kernels.items[launches[first].kernel]->bands;
         for (end = first; end < schedule->launches.count &&
