@@ -100,6 +100,11 @@ static double vectors_per_patch(const Scheduler *s, const Winograd *w) {
            (tasks_split_spans ? 1 / (double)nr : 0);
 }
 
+/* Where sizes vary, small ones are not worth a binary of their own, and are judged as large. */
+static bool weights_count(const Scheduler *s, const Winograd *w) {
+    return !w->frozen && !s->graph->sizes_vary;
+}
+
 /* Sizes the convolution for rows of so many patches. Returns its cycles, at two products of vectors
  * in each. */
 static double size_for(const Scheduler *s, Winograd *w, int64_t patches_across) {
@@ -120,8 +125,10 @@ static double size_for(const Scheduler *s, Winograd *w, int64_t patches_across) 
         channels * slices * pixels + filters * OUTPUT_CYCLES * fmax(1, out / 2);
     /* A short product spends its time loading and storing the sums of earlier blocks. */
     const double products = planes * (channels + (w->blocks > 1 ? 4 : 0)) * filters / 2 / s->lanes;
-    const int64_t tile = w->channels_last ? w->tile.rows : w->tile.vectors * s->lanes;
-    const double weights = w->frozen ? 0 : (double)w->blocks * channels * filters;
+    const int64_t tile = s->graph->sizes_vary ? 1
+                         : w->channels_last   ? w->tile.rows
+                                              : w->tile.vectors * s->lanes;
+    const double weights = weights_count(s, w) ? (double)w->blocks * channels * filters : 0;
     return (double)(round_up(w->patches, tile) * w->slices) *
                (products + transforms * vectors_per_patch(s, w)) +
            weights * FILTER_CYCLES / s->lanes;
@@ -131,8 +138,11 @@ static double direct_cycles(const Scheduler *s, const Winograd *w) {
     enum { STORE_CYCLES = 6, PACKING_CYCLES = 12 };
     const Stencil *c = &w->c;
     const double depth = (double)(c->taps * c->channels);
-    const double positions = (double)(c->images * w->y->positions * w->x->positions);
-    return (positions * (depth * 0.53 + STORE_CYCLES) + (w->frozen ? 0 : depth * PACKING_CYCLES)) *
+    const int64_t unit = s->graph->sizes_vary ? 2 : 1;
+    const double positions =
+        (double)(c->images * round_up(w->y->positions, unit) * round_up(w->x->positions, unit));
+    return (positions * (depth * 0.53 + STORE_CYCLES) +
+            (weights_count(s, w) ? depth * PACKING_CYCLES : 0)) *
            (double)c->filters / s->lanes;
 }
 
