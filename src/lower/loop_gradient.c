@@ -6,6 +6,8 @@
 
 #include "lower/formula.h"
 
+#include <string.h>
+
 enum { MAX_PARAMS = MAX_STATES + MAX_FEEDS + MAX_GATES };
 
 typedef struct Reverse {
@@ -152,8 +154,8 @@ LoopGradient loop_gradient(Graph *g, const Node *loop, Node *of_history, Node *c
     r = reverse_cell(g, cell, r.backward.states, r.taped_count);
 
     Node *values[MAX_FEEDS + MAX_GATES];
-    for (int i = 0; i < r.taped_count + cell->gates; i++)
-        values[i] = i < r.taped_count ? r.taped[i] : cell->operand[i - r.taped_count];
+    memcpy(values, r.taped, sizeof r.taped);
+    memcpy(values + r.taped_count, cell->operand, sizeof cell->operand);
     record(g, loop, values, r.taped_count + cell->gates);
 
     Node *args[MAX_FEEDS + MAX_GATES] = {steps_reversed(g, of_history)};

@@ -265,6 +265,7 @@ static Node *pass_gradient(const Network *net, const Pass *pass, const LoopGradi
 static Value lower_rnn_gradient(const Call *call) {
     Graph *g = call->graph;
     const Network net = lower_network(call);
+    REQUIRE(net.states <= 2);
     const Value *given = call->arg[GRADIENTS].items;
     DEMAND(call->arg[GRADIENTS].count == 1 + net.states, "each result must have a gradient");
     const int count = 1 + net.states + call->arg[WEIGHTS].count;

@@ -37,7 +37,8 @@ INLINE void load_params(const Args *args, const Row *rows, idx step, idx row, id
         params[i < STATES ? i : i + FEEDS] = v_load(&rows[row].states_then_gates[i][column]);
     UNROLL
     for (int feed = 0; feed < FEEDS; feed++)
-        load_feed(args, feed, step, row, column, live_from(column), (float *)&params[STATES + feed]);
+        load_feed(args, feed, step, row, column, live_from(column),
+                  (float *)&params[STATES + feed]);
 }
 
 /* Each gate's products hide the fetching of its share of the next step's feeds and results. */
@@ -67,9 +68,9 @@ INLINE void run_stage(const Args *args, const Team *team, Row *rows, Part part, 
         for (int gate = STAGE_START(stage); gate < STAGE_START(stage + 1); gate++) {
             for (idx row = part.rows.first; row < part.rows.end; row += MR) {
                 if (PREFETCH && step + 1 < STEPS)
-                    prefetch_share(args, gate, step + 1,
-                                   (Part){{row, least(row + MR, BATCH)},
-                                          {column, least(column + NR, WIDTH)}});
+                    prefetch_share(
+                        args, gate, step + 1,
+                        (Part){{row, least(row + MR, BATCH)}, {column, least(column + NR, WIDTH)}});
                 multiply_tile(&rows[row].states_then_gates[STATES + gate][column], ROW_STRIDE,
                               false, rows[row].operand[turn], ROW_STRIDE,
                               weight_panel(args, gate, column / NR), WIDTH);
@@ -92,7 +93,7 @@ INLINE void advance(const Args *args, Row *rows, Part part, idx step) {
 
 INLINE void run(const Args *args, const Team *team) {
     Row *const rows = SCRATCH;
-    const Range panels = share_of(team, PANELS), tiles = share_of(team, blocks_in(BATCH, MR));
+    const Range tiles = share_of(team, blocks_in(BATCH, MR));
 #if PACKS_WEIGHTS
     pack_weights(args, team);
 #endif
@@ -101,10 +102,12 @@ INLINE void run(const Args *args, const Team *team) {
     wait_for(team);
 
     Part part = {{0, BATCH}, {0, WIDTH}};
-    if (BY_COLUMNS)
+    if (BY_COLUMNS) {
+        const Range panels = share_of(team, PANELS);
         part.columns = (Range){panels.first * NR, least(panels.end * NR, WIDTH)};
-    else
+    } else {
         part.rows = (Range){tiles.first * MR, least(tiles.end * MR, BATCH)};
+    }
     FOR_VECTORS (part) {
         UNROLL
         for (int state = 0; state < STATES; state++)
