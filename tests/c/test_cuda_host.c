@@ -235,7 +235,6 @@ static void open_backend(void *refusal) {
 
 /* Twice, since the first failure must not leave a half-loaded driver behind. */
 static bool is_refused(const Refusal *refusal) {
-    choose_simulator("");
     setenv(refusal->variable, refusal->value, true);
     for (int turn = 0; turn < 2; turn++)
         if (attempt(open_backend, (void *)refusal) != refusal->status ||
@@ -248,6 +247,7 @@ static bool is_refused(const Refusal *refusal) {
 static void test_refusals_name_the_remedy(void) {
     if (gpu_is_real())
         skip_test("it needs the simulator");
+    choose_simulator("");
     for (const Refusal *refusal = refusals; refusal < refusals + COUNT_OF(refusals); refusal++) {
         const pid_t child = fork();
         if (child == 0) {
