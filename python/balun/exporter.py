@@ -48,7 +48,7 @@ class Flat(torch.nn.Module):
 
     def __init__(self, model: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]):
         super().__init__()
-        self.model = model
+        self.model = getattr(model, "__self__", model)  # A method's weights are its module's.
         names = positional_names(getattr(model, "forward", model))
         names += [f"input{i}" for i in range(len(names), len(args))]
         arguments = dict(zip(names, args, strict=False))
@@ -59,21 +59,23 @@ class Flat(torch.nn.Module):
         self.input_paths = [path for path, _ in found]
 
         # Closures, because torch.export would take attributes for the model's own.
-        def fill(tensors: Sequence[Tensor]) -> Any:
+        def call(tensors: Sequence[Tensor]) -> Any:
             rest = iter(tensors)
-            return structure.unflatten(next(rest) if torch.is_tensor(x) else x for _, x in leaves)
+            values = (next(rest) if torch.is_tensor(x) else x for _, x in leaves)
+            positional, keywords = structure.unflatten(values)
+            return model(*positional.values(), **keywords)
 
-        self.fill, self.examples = fill, lambda: [x for _, x in found]
-        self.found_output = (outputs := list[KeyPath]()).append
-        self.outputs = lambda: outputs
+        output_paths: list[KeyPath] = []
+        self.call = call
+        self.examples = lambda: [x for _, x in found]
+        self.output_paths = lambda: output_paths
 
     def forward(self, *tensors: Tensor) -> list[Tensor]:
-        arguments, kwargs = self.fill(tensors)
         held = [(module, dict(module._buffers)) for module in self.modules()]
         results = []
-        for keys, y in pytree.tree_flatten_with_path(self.model(*arguments.values(), **kwargs))[0]:
+        for keys, y in pytree.tree_flatten_with_path(self.call(tensors))[0]:
             if isinstance(y, Tensor):
-                self.found_output(key_path(keys))
+                self.output_paths().append(key_path(keys))
                 results.append(y)
             elif y is not None:
                 raise _core.Unsupported(
@@ -304,9 +306,9 @@ def export(
         list(threads),
         [
             output_names.fresh(*keys if keys and isinstance(keys[0], str) else [f"output{i}"])
-            for i, keys in enumerate(flat.outputs())
+            for i, keys in enumerate(flat.output_paths())
         ],
         bool(switches & TF32_MATMUL),
         bool(switches & TF32_CONVOLUTION),
-        json.dumps({"arguments": flat.input_paths, "results": flat.outputs()}, default=str),
+        json.dumps({"arguments": flat.input_paths, "results": flat.output_paths()}, default=str),
     )

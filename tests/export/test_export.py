@@ -125,7 +125,7 @@ def test_state_and_updated_inputs(round_trip):
 
     model = Tally()
     with pytest.warns(UserWarning, match="training mode"):
-        loaded = round_trip(model, torch.randn(4, 3))
+        loaded = round_trip(model.forward, torch.randn(4, 3))
     assert model.total.tolist() == [1, 1, 1] and loaded.inputs[0].updated
     for x in torch.randn(3, 4, 3):
         mine = x.numpy().copy()
