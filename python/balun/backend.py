@@ -65,6 +65,24 @@ keep_channels_last(aten.reflection_pad3d.default, 0)
 keep_channels_last(aten.replication_pad3d.default, 0)
 
 
+def in_usual_layout(operator: Any) -> None:
+    """Make the first result contiguous or channels-last, as eager does on the CPU. PyTorch's
+    tracing would give it any order of axes that the input has."""
+
+    def decompose(x: torch.Tensor, *arguments: Any) -> Any:
+        layout = suggest_memory_format(x)
+        if not x.is_cpu or x.is_contiguous(memory_format=layout):
+            return NotImplemented
+        return operator(x.contiguous(memory_format=layout), *arguments)
+
+    DECOMPOSITIONS[operator] = decompose
+
+
+in_usual_layout(aten._native_batch_norm_legit.no_stats)
+in_usual_layout(aten._native_batch_norm_legit_functional.default)
+in_usual_layout(aten._native_batch_norm_legit_no_training.default)
+
+
 def backend(
     module: fx.GraphModule,
     examples: list[Any],

@@ -379,3 +379,10 @@ def test_cpu_scalar_beside_gpu_tensors(cuda):
     x, scale = torch.randn(9, device=cuda), torch.tensor(2.0)
     run = torch.compile(lambda x, scale: x.sin() * (scale + 1), backend="balun")
     assert_close(run(x, scale), x.sin() * 3)
+
+
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize("tracks", [False, True])
+def test_a_batch_norm_of_a_transposed_tensor_has_eagers_strides(training, tracks):
+    norm = nn.BatchNorm1d(3, track_running_stats=tracks).train(training)
+    assert_right(norm, interpreted(norm), torch.randn(2, 4, 3).mT)
