@@ -38,4 +38,7 @@ double packed_cost(const Scheduler *s, const Matmul *p);
 
 void cpu_schedule_packed(Scheduler *s, const Matmul *p);
 
+/* False, with nothing emitted, if a reduce would do as well. */
+bool cpu_schedule_doubles(Scheduler *s);
+
 #endif

@@ -86,6 +86,8 @@ void cpu_schedule_contract(Scheduler *s) {
     if (contraction->dtype == F32 && (cpu_schedule_filter_gradient(s) || cpu_schedule_winograd(s) ||
                                       cpu_schedule_convolution(s) || schedule_matmul(s)))
         return;
+    if (contraction->dtype == F64 && cpu_schedule_doubles(s))
+        return;
     Schedule *schedule = s->emitter->schedule;
     const Kernel products = kernel_as_reduce(schedule->plan, s->kernel);
     Scheduler general = scheduler_start(s->target, schedule, &products);

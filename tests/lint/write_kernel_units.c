@@ -51,6 +51,8 @@ static void add_cpu_work(Case *c) {
     Graph *graph = c->graph;
     Node *x = input_of(c, SHAPE(300, 300), AXES(0, 1));
     add_output(c, ir_unary(graph, OP_MISH, input_of(c, SHAPE(1000), AXES(0))));
+    Node *wide = ir_cast(graph, x, F64);
+    add_output(c, build_matmul(graph, wide, wide, false));
     Layout frozen = dense_layout(x->shape);
     frozen.frozen = true;
     add_output(c, build_linear(graph, x, strided_input(c, F32, x->shape, frozen), NULL));

@@ -4,6 +4,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import balun
+
 
 def integers(*shape, dtype):
     return torch.randint(-2, 3, shape).to(dtype)
@@ -44,3 +46,19 @@ def test_bfloat16_convolutions():
     compiled = torch.compile(convolutions, backend="balun", options={"strict": True})
     exact = [y.bfloat16() for y in convolutions(*(x.float() for x in inputs))]
     torch.testing.assert_close(compiled(*inputs), exact, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("function", "shapes"),
+    [
+        (lambda a, b: (a @ b.mT).relu(), [(2, 199, 301), (2, 203, 301)]),
+        (lambda x, w: torch.conv2d(x, w, None, 2, 1), [(2, 17, 21, 23), (19, 17, 3, 3)]),
+    ],
+)
+def test_float64_products_of_several_blocks(function, shapes):
+    inputs = [torch.randn(shape, dtype=torch.float64) for shape in shapes]
+    inputs[0].view(-1)[-1] = torch.inf
+    with balun.record() as recording:
+        result = torch.compile(function, backend="balun", options={"strict": True})(*inputs)
+    assert "contract, float64" in str(recording.segments[0].report)
+    torch.testing.assert_close(result, function(*inputs), rtol=1e-12, atol=1e-12)
