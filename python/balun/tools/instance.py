@@ -72,12 +72,11 @@ def instantiate(problem: Problem, settings: Settings) -> Instance:
         raise UsageError("it has no batch_size for --batch to set")
     needs = survey(module, dtype)
     if needs and given and given > SMALLEST_BATCH and not within_limits(needs):
-        least = survey(problem.load(SMALLEST_BATCH), dtype)
-        if least is None:
-            raise UsageError("it does not run with a smaller batch_size")
-        batch = largest_batch(least, needs, given, within_limits)
-        module = problem.load(batch)
-        needs = interpolate(least, needs, given, batch)
+        # One whose other sizes must equal batch_size stays as it is.
+        if least := survey(problem.load(SMALLEST_BATCH), dtype):
+            batch = largest_batch(least, needs, given, within_limits)
+            module = problem.load(batch)
+            needs = interpolate(least, needs, given, batch)
     if needs and needs.bytes_to_check > memory:
         remedy = "" if settings.fit or not given else "; --fit lowers its batch_size"
         raise UsageError(
