@@ -68,12 +68,22 @@ const char *cpu_objection(const void *target, Plan *plan, const Kernel *kernel) 
     return NULL;
 }
 
+/* Plain sums and extremes each read their own operands, and so keep memory busy throughout. */
+static bool only_reads(const Kernel *kernel) {
+    for (int i = 0; i < kernel->passes.count; i++) {
+        const Node *root = kernel->passes.items[i].kernel->root;
+        if (root->kind != NODE_REDUCE || node_is_tuple(root))
+            return false;
+    }
+    return true;
+}
+
 static void pass_along_rows(Scheduler *s, const Passes *p) {
     const int64_t segments = p->length / p->along.length;
     const int64_t group = min_of(ceil_div(GROUP_ELEMENTS, p->length), GROUP_ROWS);
     /* A long row gets only as far as L3, which pays if exponentials leave memory idle meanwhile. */
     const bool prefetches =
-        comes_from_memory(s, NULL) &&
+        comes_from_memory(s, NULL) && !only_reads(s->kernel) &&
         (p->task_bytes <= s->target->l2_bytes / 4 || s->kernel->work->reducer == REDUCE_EXP_SUM);
     SIZES(s, {"ROWS", p->rows}, {"SEGMENTS", segments}, {"LENGTH", p->along.length},
           {"GROUP", group}, {"PREFETCH", prefetches});
