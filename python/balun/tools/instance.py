@@ -71,12 +71,13 @@ def instantiate(problem: Problem, settings: Settings) -> Instance:
     if settings.batch and given != settings.batch:
         raise UsageError("it has no batch_size for --batch to set")
     needs = survey(module, dtype)
-    if needs and given and given > SMALLEST_BATCH and not within_limits(needs):
-        # One whose other sizes must equal batch_size stays as it is.
-        if least := survey(problem.load(SMALLEST_BATCH), dtype):
-            batch = largest_batch(least, needs, given, within_limits)
-            module = problem.load(batch)
-            needs = interpolate(least, needs, given, batch)
+    too_large = needs and given and given > SMALLEST_BATCH and not within_limits(needs)
+    # One that does not run with a smaller batch_size stays as it is.
+    least = survey(problem.load(SMALLEST_BATCH), dtype) if too_large else None
+    if least and needs and given:
+        batch = largest_batch(least, needs, given, within_limits)
+        module = problem.load(batch)
+        needs = interpolate(least, needs, given, batch)
     if needs and needs.bytes_to_check > memory:
         remedy = "" if settings.fit or not given else "; --fit lowers its batch_size"
         raise UsageError(
