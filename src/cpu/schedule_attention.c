@@ -4,8 +4,8 @@
 
 enum {
     STRIP_ROWS = 6,
-    FEW_QUERIES = 3, /* So few that packing would cost more than it saves. */
-    MOST_TASK_ROWS = 528,
+    FEW_QUERIES = 3,      /* So few that packing would cost more than it saves. */
+    MOST_TASK_ROWS = 528, /* Whole strips, and whole vectors. */
     LEAST_TASK_ROWS = 48,
     MOST_BLOCK_KEYS = 256,
     LONG_ROWS = 600, /* Floats of a key and a value, which the processor then prefetches itself. */
@@ -29,13 +29,17 @@ static void emit_operand(const Scheduler *s, const char *name, Node *operand, bo
     emit_load_hook(s->emitter, name, operand, &frame);
 }
 
-/* A task packs all its keys and values, so queries are cut no finer than the threads need. */
-static int64_t rows_per_task(const Scheduler *s, int64_t batch, int64_t queries) {
+/* A task packs all its keys and values, so queries are cut no finer than the threads need. If lanes
+ * run along the queries, each task starts where a vector does. */
+static int64_t rows_per_task(const Scheduler *s, int64_t batch, int64_t queries,
+                             bool along_features) {
+    const int64_t vector = along_features ? 1 : s->lanes;
+    const int64_t multiple = STRIP_ROWS * vector / greatest_common_divisor(STRIP_ROWS, vector);
     int64_t parts = ceil_div(queries, MOST_TASK_ROWS);
     while (batch * parts < tasks_wanted(s) && batch * parts % s->threads &&
            queries / (parts + 1) >= LEAST_TASK_ROWS / 2)
         parts++;
-    return round_up(ceil_div(queries, parts), STRIP_ROWS);
+    return round_up(ceil_div(queries, parts), multiple);
 }
 
 void cpu_schedule_attention(Scheduler *s) {
@@ -67,7 +71,8 @@ void cpu_schedule_attention(Scheduler *s) {
     const int64_t row_floats = features + 2LL * s->lanes + round_up(width, mixed_panel);
     const int64_t block_keys =
         min_of(MOST_BLOCK_KEYS, max_of(s->target->l2_bytes / 8 / row_floats / panel, 1) * panel);
-    const int64_t task_rows = in_place ? queries : rows_per_task(s, batch, queries);
+    const int64_t task_rows =
+        in_place ? queries : rows_per_task(s, batch, queries, along_features[ATTENTION_QUERY]);
     const int64_t most_rows = in_place ? FEW_QUERIES : MOST_TASK_ROWS;
     CONSTANTS(
         s, {"FEATURES", features}, {"WIDTH", width}, {"IN_PLACE", in_place},

@@ -108,8 +108,9 @@ bool cpu_schedule_filter_gradient(Scheduler *s) {
         return false;
     const int64_t blocks = extent(s, f.groups) * ceil_div(panels, task_panels) *
                            (f.depthwise ? 1 : ceil_div(channels, task_channels));
-    const int64_t splits =
-        blocks < tasks_wanted(s) ? s->threads / greatest_common_divisor(blocks, s->threads) : 1;
+    /* Each split has its own copy of the sums, so there are no more than keep the threads busy. */
+    const int64_t splits = min_of(s->threads / greatest_common_divisor(blocks, s->threads),
+                                  ceil_div(tasks_wanted(s), blocks));
 
     CONSTANTS(s, {"GROUPS", extent(s, f.groups)}, {"FILTERS", filters}, {"CHANNELS", channels},
               {"TAPS_Y", extent(s, y.tap)}, {"STRIDE_Y", y.stride}, {"DILATION_Y", y.dilation},

@@ -113,12 +113,14 @@ static void choose_tiles(const Scheduler *s, const Matmul *p, const Feeding *f, 
                   varies || vectors > FEW_VECTORS ? (int64_t)USUAL_VECTORS * s->lanes : p->n, true);
     if (f->pairs && b->tile.vectors == 1)
         b->tile.rows = SUMS_IN_FLIGHT_FOR_PAIRS;
-    b->edge = varies ? (Tile){USUAL_EDGE_ROWS, 1}
+    /* An edge as tall as the tile tells the template that no rows are left over. */
+    const int any_edge = (int)min_of(USUAL_EDGE_ROWS, max_of(b->tile.rows - 1, 1));
+    b->edge = varies ? (Tile){any_edge, 1}
                      : (Tile){(int)((p->m - 1) % b->tile.rows) + 1,
                               (int)((vectors - 1) % b->tile.vectors) + 1};
     /* In a tall product the edge hardly counts, and a deep network's layers can share a binary. */
     if (p->m > (s->emitter->schedule->plan->kernels.count > FEW_KERNELS ? USUAL_ROWS : FEW_ROWS))
-        b->edge.rows = USUAL_EDGE_ROWS;
+        b->edge.rows = any_edge;
     b->nr = (int64_t)b->tile.vectors * s->lanes;
     b->row_multiple = b->tile.rows;
     while ((!p->a.along_k || p->c_along_m) && b->row_multiple % s->lanes)

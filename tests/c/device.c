@@ -1,8 +1,11 @@
 /* Runs a case through a back end. */
+#include "base/integers.h"
 #include "cpu/cpu.h"
 #include "harness.h"
 
 #include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
 
 Backend *cpu_with_tiny_caches(Arena *arena) {
     Backend *backend = cpu_backend(arena);
@@ -25,13 +28,38 @@ static char *uploaded(Case *c, const Device *device, char *block, size_t bytes) 
     return copy;
 }
 
+typedef struct Mapping {
+    char *start;
+    size_t bytes;
+} Mapping;
+
+static void unmap(void *context) {
+    const Mapping *mapping = context;
+    munmap(mapping->start, mapping->bytes);
+}
+
+/* A copy that ends where the readable memory does. Poison would not show a load that goes past the
+ * end into lanes that are then dropped. */
+static char *fenced(Case *c, const char *block, size_t bytes) {
+    const int64_t page = sysconf(_SC_PAGESIZE), readable = round_up((int64_t)bytes, page);
+    Mapping *mapping = NEW(c->arena, Mapping);
+    mapping->bytes = (size_t)(readable + page);
+    mapping->start = mmap(NULL, mapping->bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    EXPECT(mapping->start != MAP_FAILED);
+    arena_defer(c->arena, unmap, mapping);
+    EXPECT(!mprotect(mapping->start, (size_t)readable, PROT_READ | PROT_WRITE));
+    return memcpy(mapping->start + readable - bytes, block, bytes);
+}
+
 Outcome outcome_on_device(Case *c, const Device *device, const Executable *executable) {
     const Outcome outcome = outcome_before_run(c);
     void **pointers = NEW_ARRAY(c->arena, void *, outcome.count);
     char **blocks = NEW_ARRAY(c->arena, char *, outcome.count);
     for (int i = 0; i < outcome.count; i++) {
         const Tensor *tensor = &outcome.tensors[i];
-        blocks[i] = uploaded(c, device, tensor->block, tensor->block_bytes);
+        blocks[i] = !device->allocate && i >= executable->output_count
+                        ? fenced(c, tensor->block, tensor->block_bytes - MARGIN_BYTES)
+                        : uploaded(c, device, tensor->block, tensor->block_bytes);
         pointers[i] = blocks[i] + (tensor->data - tensor->block);
     }
     const size_t bytes = (size_t)(MARGIN_BYTES + executable->workspace_bytes + MARGIN_BYTES);
@@ -47,6 +75,10 @@ Outcome outcome_on_device(Case *c, const Device *device, const Executable *execu
         for (int i = 0; i < outcome.count; i++)
             device->download(outcome.tensors[i].block, blocks[i], outcome.tensors[i].block_bytes);
         device->download(workspace, device_workspace, bytes);
+    } else {
+        for (int i = executable->output_count; i < outcome.count; i++)
+            memcpy(outcome.tensors[i].block, blocks[i],
+                   outcome.tensors[i].block_bytes - MARGIN_BYTES);
     }
     for (size_t i = 0; i < MARGIN_BYTES; i++)
         if ((workspace[i] & workspace[bytes - 1 - i] & POISON) != POISON)

@@ -119,7 +119,8 @@ Backend *cpu_with_tiny_caches(Arena *arena);
 /* Compiles the graph as it is, without rewriting. */
 Executable *compile_for_device(Case *c, const Device *device);
 
-/* Runs on the null stream with a poisoned workspace, whose margins must stay intact. */
+/* Runs on the null stream with a poisoned workspace, whose margins must stay intact. On the host,
+ * a load past the end of an input is a segmentation fault. */
 Outcome outcome_on_device(Case *c, const Device *device, const Executable *executable);
 
 /* Whether some launch's variant contains `variant`. */

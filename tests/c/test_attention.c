@@ -126,6 +126,12 @@ static void test_on_cpu(void) {
     check_on_device(fused_case(&(Problem){1, 7, 130, 600, 520, NO_MASK, F32}), &cpu, "packed");
 }
 
+/* The queries are a multiple of the lanes, and several tasks share them. */
+static void test_transposed_queries_on_cpu(void) {
+    const Problem p = {1, 256, 40, 20, 20, NO_MASK, F32, .transposed = true};
+    check_on_device(fused_case(&p), &(Device){cpu_backend}, "packed");
+}
+
 static void test_on_cuda(void) {
     check_problems(use_gpu(A100, ""));
 }
@@ -146,7 +152,7 @@ static void test_linear_layers_stay_apart(void) {
 
 int main(int argc, char **argv) {
     threads_set_count(3);
-    return RUN_TESTS(argc, argv, TEST(test_on_cpu), TEST(test_on_cuda),
-                     TEST(test_weights_that_are_wanted_stay_in_memory),
+    return RUN_TESTS(argc, argv, TEST(test_on_cpu), TEST(test_transposed_queries_on_cpu),
+                     TEST(test_on_cuda), TEST(test_weights_that_are_wanted_stay_in_memory),
                      TEST(test_linear_layers_stay_apart));
 }

@@ -100,6 +100,11 @@ static void test_blocks(void) {
                 {1, 1103, 17, 40, "packed", .prologue = true});
 }
 
+/* With 16 registers, five vectors of columns leave room for only two rows. */
+static void test_last_row_of_a_low_tile(void) {
+    CHECK_FORMS({1, 515, 5LL * host_target().isa->lanes, 24, "packed"});
+}
+
 static void test_frozen_weights(void) {
     CHECK_FORMS({1, 1, 150, 70, "packed", .b_transposed = true, .frozen = true},
                 {2, 9, 150, 2100, "packed", .frozen = true},
@@ -162,7 +167,7 @@ static void test_random_sizes(void) {
 
 int main(int argc, char **argv) {
     threads_set_count(3);
-    return RUN_TESTS(argc, argv, TEST(test_blocks), TEST(test_frozen_weights), TEST(test_bfloat16),
-                     TEST(test_varying_rows), TEST(test_varying_everything),
-                     TEST(test_random_sizes));
+    return RUN_TESTS(argc, argv, TEST(test_blocks), TEST(test_last_row_of_a_low_tile),
+                     TEST(test_frozen_weights), TEST(test_bfloat16), TEST(test_varying_rows),
+                     TEST(test_varying_everything), TEST(test_random_sizes));
 }

@@ -76,6 +76,35 @@ static void test_max_pool_gathers_what_a_cpu_scatters(void) {
     check_on_device(c, use_gpu(RTX_3090, ""), NULL);
 }
 
+static Node *filter_gradient(Case *c, Shape image, int64_t filters) {
+    const Value no = {VALUE_BOOLEAN}, yes = {VALUE_BOOLEAN, .integer = 1};
+    const Value zero = integer_value(0), one = integer_value(1);
+    const Value slope = input_value(c, SHAPE(image.dim[0], filters, image.dim[2], image.dim[3]));
+    const Value x = input_value(c, image), w = input_value(c, SHAPE(filters, image.dim[1], 3, 3));
+    return lowered(c, BALUN_CPU, "convolution_backward",
+                   LIST_OF(slope, x, w, {VALUE_NONE}, one, one, one, no, zero, one,
+                           LIST_OF(no, yes, no)))
+        .items[1]
+        .tensor;
+}
+
+static void test_filter_gradient_cuts_a_row_within_a_vector(void) {
+    Case *c = case_start("176 columns, as two blocks of 88");
+    add_output(c, filter_gradient(c, SHAPE(1, 2, 3, 176), 3));
+    check_on_device(c, &(Device){cpu_backend}, "filters' gradient");
+}
+
+static void test_filter_gradient_keeps_few_sums_on_many_cores(void) {
+    Case *c = case_start("hundreds of blocks on 61 cores");
+    Node *gradient = filter_gradient(c, SHAPE(8, 1024, 14, 14), 1024);
+    add_output(c, gradient);
+    Backend *backend = cpu_backend(c->arena);
+    backend->imitate(backend, &(Processor){backend->target, 61, 512 << 10, 64 << 20});
+    const Plan *plan = schedule_graph(c->graph, backend)->plan;
+    for (int i = 0; i < plan->buffers.count; i++)
+        EXPECT(plan->buffers.items[i].bytes < 32 * node_elements(gradient));
+}
+
 static void test_recurrent_gradient_on_cuda(void) {
     Case *c = case_start("an LSTM with a projection");
     const Value no = {VALUE_BOOLEAN}, x = input_value(c, SHAPE(4, 2, 5));
@@ -96,5 +125,7 @@ int main(int argc, char **argv) {
     threads_set_count(3);
     return RUN_TESTS(argc, argv, TEST(test_scatters_on_cpu), TEST(test_scatters_on_cuda),
                      TEST(test_max_pool_gathers_what_a_cpu_scatters),
+                     TEST(test_filter_gradient_cuts_a_row_within_a_vector),
+                     TEST(test_filter_gradient_keeps_few_sums_on_many_cores),
                      TEST(test_recurrent_gradient_on_cuda));
 }

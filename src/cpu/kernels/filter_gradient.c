@@ -58,7 +58,7 @@ INLINE void stage_row(const Args *args, ImageHook *load, bool along_channels, id
             vf square[LANES] = {0};
             NO_UNROLL
             for (idx i = 0; i < least(LANES, range_size(channels) - c); i++)
-                load(args, image, group, y, at, channels.first + c + i, lanes_from(at, x.end),
+                load(args, image, group, y, at, channels.first + c + i, lanes_below(x.end - at),
                      (float *)&square[i]);
             store_transposed(to + (at - x.first) * pitch + c, pitch, least(LANES, x.end - at),
                              square);
