@@ -57,7 +57,6 @@ MICROKERNEL void convolve_tile(float *sums, bool adds, const Block *block,
 
 INLINE void store_tile(const Args *args, const Task *task, idx panel, idx phase, Position at,
                        const float *sums) {
-    NO_UNROLL
     for (idx i = 0; i < MR && at.row < range_size(task->rows); i++, advance(&at, task)) {
         const idx y = task->rows.first + at.row;
         const idx x = (task->columns.first + at.column) * PHASES_X + phase % PHASES_X;

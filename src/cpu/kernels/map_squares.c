@@ -18,7 +18,6 @@ INLINE void map_square(const Args *args, idx plane, idx line, idx column) {
         load(args, plane, line, column + i, live, (float *)&square[i]);
     }
     v_transpose(square);
-    NO_UNROLL
     for (int i = 0; i < LANES && lines >> i & 1; i++) {
         if (PREFETCH)
             store(PREFETCHING(args), plane, line + LANES + i, column, columns,
