@@ -137,6 +137,11 @@ int store_cost(const Scheduler *s) {
     return cost;
 }
 
+double gathering(const Scheduler *s, Node *node, Axes axes) {
+    const double dense = lane_fit(s->emitter, node, (Axes){0}).cost;
+    return lane_fit(s->emitter, node, axes).cost / fmax(1, dense);
+}
+
 static Runs runs_along(const Scheduler *s, Node *node, Axes axes, Axes inner) {
     const int64_t length = axes_extent(inner, node ? &node->shape : &s->kernel->root->shape);
     const double waste = (double)round_up(length, s->lanes) / (double)length;

@@ -68,8 +68,7 @@ static bool schedule_matmul(Scheduler *s) {
     /* A deep product can afford to scatter its results. */
     const bool deep = stored->k >= 256;
     /* Weights that are packed once suit any number of rows. */
-    const bool frozen = wide == stored && wide->n >= s->lanes &&
-                        plan_is_frozen(s->emitter->schedule->plan, wide->b.node);
+    const bool frozen = wide == stored && wide->n >= s->lanes && wide->b.node->frozen;
     if (!frozen && suits_thin(s, wide) && (wide == stored || wide->m <= 4 || deep))
         schedule_thin(s, wide);
     else if (!frozen && !settled && (wide->m == 1 || wide->n * wide->m < s->lanes))

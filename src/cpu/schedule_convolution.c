@@ -55,11 +55,6 @@ static Axes output_row(const Direct *d) {
     return axes_joined(d->c.side[SIDE_X].position, d->c.side[SIDE_X].phase);
 }
 
-double gathering(const Scheduler *s, Node *node, Axes axes) {
-    const double dense = lane_fit(s->emitter, node, (Axes){0}).cost;
-    return lane_fit(s->emitter, node, axes).cost / fmax(1, dense);
-}
-
 /* Cycles for each element, of a hook whose lanes run along `axes`. */
 static double hook_cycles(const Scheduler *s, Node *node, Axes axes) {
     const double penalty = gathering(s, node, axes);
@@ -360,15 +355,13 @@ static void emit_direct(const Scheduler *s, const Direct *d) {
     emit_sides(s, d);
     emit_prefetching(s, d);
     add_sized_scratch(s, patch_offset + patch_bytes(d) + 4 * (nr + s->lanes), s->threads);
-    Plan *plan = s->emitter->schedule->plan;
-    const int buffer = plan_add_buffer(plan, filter_bytes(d));
-    const bool frozen = plan_is_frozen(plan, c->filter);
-    if (frozen) {
+    const int buffer = plan_add_buffer(s->emitter->schedule->plan, filter_bytes(d));
+    if (c->filter->frozen) {
         const Scheduler once = preparation_start(s);
         emit_filters(&once, d, buffer, true);
         add_launch(&once, "contract, packing filters", "convolution_filters.c", 0);
     }
-    emit_filters(s, d, buffer, !frozen);
+    emit_filters(s, d, buffer, !c->filter->frozen);
     emit_hooks(s, d);
     add_launch(s,
                d->depthwise        ? "contract, depthwise along channels"

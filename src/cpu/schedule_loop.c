@@ -20,7 +20,7 @@ static void emit_packing(const Scheduler *s, const Packing *packing, bool packs)
     CONSTANTS(s, {"WIDTH", loop->shape.dim[2]}, {"GATES", loop->cell->gates},
               {"MR", packing->tile.rows}, {"NR_VECTORS", packing->tile.vectors},
               {"PACKS_WEIGHTS", packs}, {"WEIGHTS_ALONG_K", packing->along_k});
-    emit_scratch(s->emitter, "WEIGHTS", packing->buffer);
+    (packs ? emit_scratch : emit_prepared)(s->emitter, "WEIGHTS", packing->buffer);
     if (packs)
         emit_loop_weight_hook(s->emitter, s->lanes, packing->along_k);
 }
@@ -60,9 +60,9 @@ void cpu_schedule_loop(Scheduler *s) {
         plan_add_buffer(schedule->plan, 4 * (cell->gates * (width + 1) * columns + s->lanes))};
     bool frozen = cell->gates > 0;
     for (int gate = 0; gate < cell->gates; gate++)
-        frozen &= plan_is_frozen(schedule->plan, weights[gate]);
+        frozen &= weights[gate]->frozen;
     if (frozen) {
-        const Scheduler packer = scheduler_start(s->target, schedule, s->kernel);
+        const Scheduler packer = preparation_start(s);
         emit_packing(&packer, &packing, true);
         add_launch(&packer, "loop, packing weights", "loop_packing.c", 0);
     }

@@ -78,9 +78,7 @@ static bool is_matrix(const Scheduler *s, const Matmul *p, Reading reading, bool
 static Feeding feeding_of(const Scheduler *s, const Matmul *p) {
     const bool pairs = may_multiply_pairs(s) && !splits_pairs(p->a) && !splits_pairs(p->b);
     return (Feeding){pairs, is_matrix(s, p, p->a, pairs), is_matrix(s, p, p->b, pairs),
-                     plan_is_frozen(s->emitter->schedule->plan, p->b.node) &&
-                         !plan_is_frozen(s->emitter->schedule->plan, p->a.node),
-                     ceil_div(p->k, 1 + pairs)};
+                     p->b.node->frozen && !p->a.node->frozen, ceil_div(p->k, 1 + pairs)};
 }
 
 /* For each vector. Packed, b lies across k and a along it. */
@@ -237,11 +235,10 @@ static void emit_b(const Scheduler *s, const Matmul *p, const Feeding *f) {
 
 /* Returns the buffer, whose layout does not depend on m. */
 static int pack_frozen_b(const Scheduler *s, const Matmul *p, const Feeding *f, int64_t nr) {
-    Schedule *schedule = s->emitter->schedule;
     const int64_t panel_floats = f->k * nr + s->lanes;
-    const int buffer =
-        plan_add_buffer(schedule->plan, 4 * p->batches * ceil_div(p->n, nr) * panel_floats);
-    Scheduler packing = scheduler_start(s->target, schedule, s->kernel);
+    const int buffer = plan_add_buffer(s->emitter->schedule->plan,
+                                       4 * p->batches * ceil_div(p->n, nr) * panel_floats);
+    Scheduler packing = preparation_start(s);
     choose_threads(&packing, (double)(p->batches * p->n * p->k) / s->lanes);
     CONSTANTS(&packing, {"PANEL_WIDTH", nr});
     SIZES(&packing, {"PANEL_FLOATS", panel_floats});

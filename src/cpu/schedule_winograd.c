@@ -216,7 +216,7 @@ bool cpu_schedule_winograd(Scheduler *s) {
     int64_t planes[] = {z->taps, 1, 1};
     int64_t halo[] = {0, round_up(w.y->taps, 3) - 1, round_up(w.x->taps, 3) - 1};
     w.image = stencil_planes(s->graph, c, planes, halo);
-    w.frozen = plan_is_frozen(s->emitter->schedule->plan, c->filter);
+    w.frozen = c->filter->frozen;
     w.channels_last = cost_along(s, &w, c->channel_axes, c->filter_axes) <
                       cost_along(s, &w, w.x->position, w.x->position);
     w.channel_axes = w.channels_last ? axes_joined(z->tap, c->channel_axes)

@@ -194,8 +194,8 @@ static void schedule_wgmma(const Matmul *matmul) {
     Emitter *emitter = start_product(matmul);
     emit_constant(emitter, "STAGES", WGMMA_STAGES);
     emit_constant(emitter, "BAND", tuned(matmul->gpu, "wgmma_band", 16));
-    emit_scratch(emitter, "PACKED_A", a);
-    emit_scratch(emitter, "PACKED_B", b);
+    emit_prepared(emitter, "PACKED_A", a);
+    emit_prepared(emitter, "PACKED_B", b);
     emit_product_store(emitter, matmul, 2);
     const int64_t stage_bytes = (WGMMA_M + WGMMA_N) * SLAB_K * SPLIT_BYTES + 16;
     finish_launch(

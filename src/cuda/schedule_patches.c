@@ -162,7 +162,7 @@ static void launch(const Matmul *matmul, const Tiling *tiling) {
     };
     emit_constants(emitter, constants, COUNT_OF(constants));
     emit_argument(emitter, "WORKERS", workers);
-    emit_scratch(emitter, "PACKED", packed);
+    emit_prepared(emitter, "PACKED", packed);
 
     emit_geometry(emitter, geometry, geometry->k_lanes,
                   geometry->turned && !geometry->paired ? 4 : 2);

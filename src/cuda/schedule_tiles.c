@@ -155,7 +155,7 @@ static bool find_side(const Matmul *matmul, Side *side, bool along_k, int64_t us
         dtype_size(side->operand->dtype) == 2 && lies_in_vectors(plan, side->operand, &frame);
     return side->in_place || (!swells_when_packed(matmul, side->operand,
                                                   axes_extent(side->rows, &side->operand->shape)) &&
-                              (uses >= USES_WORTH_PACKING || plan_is_frozen(plan, side->operand)));
+                              (uses >= USES_WORTH_PACKING || side->operand->frozen));
 }
 
 /* A dense copy, with the same axis innermost. */
@@ -200,7 +200,7 @@ bool schedule_half(const Matmul *matmul) {
         if (sides[i].in_place)
             emit_address_hook(emitter, names[i][1], sides[i].operand, &frame);
         else
-            emit_scratch(emitter, names[i][2], sides[i].packed);
+            emit_prepared(emitter, names[i][2], sides[i].packed);
     }
     reserve_index(emitter, max_of(max_of(matmul->m, matmul->n), matmul->k));
     emit_partials(emitter, tiling.partials);

@@ -95,7 +95,8 @@ void emit_argument(Emitter *emitter, const char *name, int64_t value);
 /* Defines `name` as a void pointer expression, in terms of `args`, to a temporary buffer. */
 void emit_scratch(Emitter *emitter, const char *name, int buffer);
 
-/* The same for one that the launch only reads, such as frozen weights that another has packed. */
+/* The same for one that the launch only reads, such as an operand that another has packed. Only so
+ * can that other launch, if the operand is frozen, run once and for all. */
 void emit_prepared(Emitter *emitter, const char *name, int buffer);
 
 /* The frame's axes are those of `node`, which may be a new view or map of the kernel's operands. */

@@ -73,8 +73,7 @@ struct Node {
     Op op;
     Reducer reducer;
     bool padded;
-    bool stored; /* Set by the planner. A view of it then stops there, as what it views may be gone.
-                  */
+    bool stored; /* Set by the planner. A view of it stops there: what it views may be gone. */
     bool frozen; /* Whether it depends on frozen inputs, and on no others. */
     bool varies; /* Whether it depends on an input that is not frozen. */
     bool tf32;   /* A contract rounds both operands as OP_ROUND_TF32 does. */

@@ -138,12 +138,6 @@ static inline const Place *plan_place(const Plan *plan, const Node *node) {
     return node->id < plan->planned_nodes ? plan->places[node->id] : NULL;
 }
 
-/* Whether a launch that reads only `node` and writes only temporaries is run once and for all. */
-static inline bool plan_is_frozen(const Plan *plan, const Node *node) {
-    (void)plan;
-    return node->frozen;
-}
-
 static inline int plan_first_temporary(const Plan *plan) {
     return plan->graph->inputs.count + plan->graph->outputs.count + plan->graph->checks.count;
 }

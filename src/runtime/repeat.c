@@ -9,8 +9,7 @@ enum { PAGE_BYTES = 4096 };
 
 typedef struct Repeater {
     Plan *plan;
-    int *tenant_of;  /* By buffer, from 1, if a launch that repeats writes it and it does not slide.
-                      */
+    int *tenant_of;  /* By buffer, from 1, if it does not slide and a repeating launch writes it. */
     Tenant *tenants; /* Of the current stretch. */
     int tenant_count;
 } Repeater;

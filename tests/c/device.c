@@ -13,12 +13,6 @@ Backend *cpu_with_tiny_caches(Arena *arena) {
     return backend;
 }
 
-Executable *compile_for_device(Case *c, const Device *device) {
-    graph_verify(c->graph);
-    Backend *backend = device->backend(c->arena);
-    return executable_create(c->arena, schedule_graph(c->graph, backend), backend, NULL, NULL);
-}
-
 /* The device's copy of an aligned block of host memory. */
 static char *uploaded(Case *c, const Device *device, char *block, size_t bytes) {
     if (!device->allocate)
@@ -26,6 +20,19 @@ static char *uploaded(Case *c, const Device *device, char *block, size_t bytes) 
     char *copy = device->allocate(c->arena, bytes);
     device->upload(copy, block, bytes);
     return copy;
+}
+
+Executable *compile_for_device(Case *c, const Device *device) {
+    graph_verify(c->graph);
+    const void **frozen = NEW_ARRAY(c->arena, const void *, c->graph->inputs.count);
+    for (int i = 0; i < c->inputs.count; i++) {
+        const Tensor *input = &c->inputs.items[i];
+        if (input->layout.frozen)
+            frozen[i] = uploaded(c, device, input->block, input->block_bytes) +
+                        (input->data - input->block);
+    }
+    Backend *backend = device->backend(c->arena);
+    return executable_create(c->arena, schedule_graph(c->graph, backend), backend, NULL, frozen);
 }
 
 typedef struct Mapping {

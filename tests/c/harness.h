@@ -116,7 +116,7 @@ typedef struct Device {
 /* A CPU on which tensors of a few kilobytes run in bands, with up to three workers. */
 Backend *cpu_with_tiny_caches(Arena *arena);
 
-/* Compiles the graph as it is, without rewriting. */
+/* Compiles the graph as it is, without rewriting. Frozen inputs must have their values. */
 Executable *compile_for_device(Case *c, const Device *device);
 
 /* Runs on the null stream with a poisoned workspace, whose margins must stay intact. On the host,

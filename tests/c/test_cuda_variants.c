@@ -21,6 +21,8 @@ static void add_results(Case *c, Node *node) {
 #define GATHER "contract, gathering partial sums"
 #define WGMMA "contract, bf16x6 on wgmma"
 
+#define PATCHES "contract_forms=4,"
+
 typedef struct ProductCase {
     const char *tuning;
     int64_t batch, m, n, k;
@@ -99,6 +101,31 @@ static void test_wgmma_products(void) {
         {"wgmma_band=2", 2, 260, 257, 129, false, true},
     };
     CHECK_PRODUCTS(HOPPER, WGMMA, cases);
+}
+
+static void test_frozen_operands_are_packed_once(void) {
+    static const struct {
+        const char *tuning, *variant;
+        DType dtype;
+        int64_t m, n, k;
+        int launches;
+    } cases[] = {
+        {"", WGMMA, F32, 256, 256, 128, 2}, /* The other operand is still packed at each call. */
+        {PATCHES, "contract by patches", F32, 515, 130, 70, 1},
+        {"", "copied", BF16, 40, 19, 72, 1},
+    };
+    for (int i = 0; i < COUNT_OF(cases); i++) {
+        const Device *gpu = use_gpu(HOPPER, cases[i].tuning);
+        Case *c = case_start("frozen weights, %s", cases[i].variant);
+        const Shape shape = SHAPE(cases[i].k, cases[i].n);
+        Layout layout = dense_layout(shape);
+        layout.frozen = true;
+        Node *x = random_input(c, cases[i].dtype, SHAPE(cases[i].m, cases[i].k));
+        Node *w = strided_input(c, cases[i].dtype, shape, layout);
+        add_output(
+            c, build_matmul(c->graph, ir_cast(c->graph, x, F32), ir_cast(c->graph, w, F32), false));
+        EXPECT(check_on_device(c, gpu, cases[i].variant)->step_count == cases[i].launches);
+    }
 }
 
 /* Every bit of every value survives the split into planes, on either side. */
@@ -188,8 +215,6 @@ static void test_tf32_convolutions(void) {
     check_convolution(A100, MMA_TF32, 3,
                       (ConvolutionCase){"contract_forms=2", cases[3].image, 35, 3, 1});
 }
-
-#define PATCHES "contract_forms=4,"
 
 static void test_patches(void) {
     const struct {
@@ -382,10 +407,11 @@ static void test_loop_spreads(void) {
 }
 
 int main(int argc, char **argv) {
-    return RUN_TESTS(
-        argc, argv, TEST(test_thin_products), TEST(test_every_mma_tile), TEST(test_split_products),
-        TEST(test_staggered_products), TEST(test_wgmma_products), TEST(test_identity_is_exact),
-        TEST(test_long_sums_do_not_drift), TEST(test_tf32_convolutions), TEST(test_patches),
-        TEST(test_stencils), TEST(test_transposing_maps), TEST(test_pass_shapes),
-        TEST(test_scan_shapes), TEST(test_reduction_shapes), TEST(test_loop_spreads));
+    return RUN_TESTS(argc, argv, TEST(test_thin_products), TEST(test_every_mma_tile),
+                     TEST(test_split_products), TEST(test_staggered_products),
+                     TEST(test_wgmma_products), TEST(test_frozen_operands_are_packed_once),
+                     TEST(test_identity_is_exact), TEST(test_long_sums_do_not_drift),
+                     TEST(test_tf32_convolutions), TEST(test_patches), TEST(test_stencils),
+                     TEST(test_transposing_maps), TEST(test_pass_shapes), TEST(test_scan_shapes),
+                     TEST(test_reduction_shapes), TEST(test_loop_spreads));
 }

@@ -77,7 +77,9 @@ def test_frozen_weights_and_changing_sizes():
         for steps, batch in (4, 2), (9, 3), (6, 7):
             assert_right(layers, function, torch.randn(steps, batch, INPUTS))
     kernels = recording.segments[-1].report["kernels"]
-    assert "loop, packing weights" in [x["variant"] for k in kernels for x in k["launches"]]
+    variants = [x["variant"] for k in kernels for x in k["launches"]]
+    assert "loop, by rows" in variants
+    assert not any("packing" in variant for variant in variants)
 
 
 def test_gradient_kernels():
