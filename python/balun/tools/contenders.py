@@ -1,6 +1,5 @@
 """Each way of running a model, at its best ordinary settings."""
 
-import io
 from functools import partial
 from importlib import import_module
 from importlib.metadata import version
@@ -78,8 +77,8 @@ def version_of(name: str) -> str:
 def onnxruntime_session(instance: Instance) -> Function:
     if instance.device != "cpu":
         raise UsageError("ONNX Runtime is a peer on CPU only")
-    if not (find_spec("onnxruntime") and find_spec("onnx")):
-        raise UsageError("ONNX Runtime is missing; run `pip install onnxruntime onnx`")
+    if not (find_spec("onnxruntime") and find_spec("onnxscript")):
+        raise UsageError("ONNX Runtime is missing; run `pip install onnxruntime onnxscript`")
 
     onnxruntime = import_module("onnxruntime")
 
@@ -88,21 +87,15 @@ def onnxruntime_session(instance: Instance) -> Function:
 
     structure = pytree.tree_structure(instance.model(*instance.inputs))
     names = [f"input{index}" for index in range(len(tensors_of(instance.inputs)))]
-    exported: Any = io.BytesIO()
-    torch.onnx.export(
-        instance.model,
-        tuple(instance.inputs),
-        exported,
-        input_names=names,
-        dynamo=False,
-        training=torch.onnx.TrainingMode.PRESERVE,
-        do_constant_folding=False,
+    exported: Any = torch.onnx.export(
+        instance.model, tuple(instance.inputs), input_names=names, dynamo=True, verbose=False
     )
+    proto = exported.model_proto.SerializeToString()
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
     # Its threads may spin during a run, but not into the next contender's.
     options.add_session_config_entry("session.force_spinning_stop", "1")
-    session = onnxruntime.InferenceSession(exported.getvalue(), options, ["CPUExecutionProvider"])
+    session = onnxruntime.InferenceSession(proto, options, ["CPUExecutionProvider"])
     used = {entry.name for entry in session.get_inputs()}
 
     def run(*inputs: Any) -> Any:
