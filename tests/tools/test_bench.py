@@ -98,5 +98,6 @@ def test_random_and_mutating_programs_are_checked_from_one_state(write_problem):
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_onnxruntime_is_a_peer(write_problem):
     pytest.importorskip("onnxruntime")
+    pytest.importorskip("onnxscript")
     entries = bench_here(write_problem("p.py"), backend="eager", against=("onnxruntime",))
     assert entries["onnxruntime"]["status"] == "passed"

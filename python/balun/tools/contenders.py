@@ -1,6 +1,7 @@
 """Each way of running a model, at its best ordinary settings."""
 
 from functools import partial
+import io
 from importlib import import_module
 from importlib.metadata import version
 from importlib.util import find_spec
@@ -9,6 +10,7 @@ from typing import Any
 import torch
 import torch._dynamo
 import torch._inductor.config
+from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils import _pytree as pytree
 
 import balun
@@ -87,15 +89,24 @@ def onnxruntime_session(instance: Instance) -> Function:
 
     structure = pytree.tree_structure(instance.model(*instance.inputs))
     names = [f"input{index}" for index in range(len(tensors_of(instance.inputs)))]
-    exported: Any = torch.onnx.export(
-        instance.model, tuple(instance.inputs), input_names=names, dynamo=True, verbose=False
+    # Only the older exporter keeps batch statistics, and only the newer takes most models.
+    trains = any(isinstance(m, _BatchNorm) and m.training for m in instance.model.modules())
+    exported: Any = io.BytesIO()
+    torch.onnx.export(
+        instance.model,
+        tuple(instance.inputs),
+        exported,
+        input_names=names,
+        dynamo=not trains,
+        training=torch.onnx.TrainingMode.PRESERVE,
+        do_constant_folding=False,
+        external_data=False,
     )
-    proto = exported.model_proto.SerializeToString()
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
     # Its threads may spin during a run, but not into the next contender's.
     options.add_session_config_entry("session.force_spinning_stop", "1")
-    session = onnxruntime.InferenceSession(proto, options, ["CPUExecutionProvider"])
+    session = onnxruntime.InferenceSession(exported.getvalue(), options, ["CPUExecutionProvider"])
     used = {entry.name for entry in session.get_inputs()}
 
     def run(*inputs: Any) -> Any:

@@ -156,10 +156,10 @@ def journal_for(command: str, problems: list[Problem], settings: Settings) -> Pa
 def process_context(problems: list[Problem], settings: Settings) -> Any:
     """A long suite on CPU imports PyTorch once, and forks. CUDA does not survive a fork."""
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # Huge pages: PyTorch's best on CPU.
-    if settings.device != "cpu" or len(problems) < LONG_SUITE:
-        return multiprocessing.get_context("spawn")
     # Each problem's process is killed, and leaves its semaphores for the tracker to remove.
     os.environ.setdefault("PYTHONWARNINGS", "ignore:resource_tracker:UserWarning")
+    if settings.device != "cpu" or len(problems) < LONG_SUITE:
+        return multiprocessing.get_context("spawn")
     context = multiprocessing.get_context("forkserver")
     compilers = ["torch._inductor.compile_fx"] * settings.keep_caches  # Else part of a first call.
     context.set_forkserver_preload(["balun.tools.measure", *compilers])
