@@ -1,7 +1,7 @@
 """Each way of running a model, at its best ordinary settings."""
 
-from functools import partial
 import io
+from functools import partial
 from importlib import import_module
 from importlib.metadata import version
 from importlib.util import find_spec
