@@ -18,7 +18,7 @@ enum {
 Scheduler scheduler_start(const Target *target, Schedule *schedule, const Kernel *kernel) {
     Emitter *emitter = emitter_start(schedule, kernel);
     emitter->largest_index = INT64_MAX; /* Narrower indices gain nothing here. */
-    emitter->ignores_width = true;
+    emitter->has_vectors = true;
     if (kernel->bands && kernel->bands->workers > 1) {
         Target *one_core = arena_copy(schedule->plan->arena, target, sizeof *target);
         one_core->threads = 1;

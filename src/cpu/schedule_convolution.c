@@ -15,7 +15,8 @@ enum {
     BLOCKED_POSITIONS = 256, /* Whose sums can wait between blocks of taps. */
     LONGEST_STRIDE = 4,      /* Past it, windows that do not overlap are better read as a matrix. */
     LIGHT_STORE_COST = 8,
-    OUTPUT_LEAD = 96, /* How many elements ahead of the stores their lines are fetched. */
+    OUTPUT_LEAD = 96,    /* How many elements ahead of the stores their lines are fetched. */
+    IN_PLACE_LEAD = 384, /* The same where nothing is staged, and for pixels too. */
 };
 
 typedef struct Direct {
@@ -266,6 +267,17 @@ static void emit_filters(const Scheduler *s, const Direct *d, int buffer, bool p
                                       c->tap_axes});
 }
 
+static void add_filters(const Scheduler *s, const Direct *d) {
+    const int buffer = plan_add_buffer(s->emitter->schedule->plan, filter_bytes(d));
+    const bool frozen = d->c.filter->frozen;
+    if (frozen) {
+        const Scheduler once = preparation_start(s);
+        emit_filters(&once, d, buffer, true);
+        add_launch(&once, "contract, packing filters", "convolution_filters.c", 0);
+    }
+    emit_filters(s, d, buffer, !frozen);
+}
+
 static void emit_sides(const Scheduler *s, const Direct *d) {
     for (int i = 0; i < SIDES; i++) {
         const Side *side = &d->c.side[i];
@@ -355,13 +367,7 @@ static void emit_direct(const Scheduler *s, const Direct *d) {
     emit_sides(s, d);
     emit_prefetching(s, d);
     add_sized_scratch(s, patch_offset + patch_bytes(d) + 4 * (nr + s->lanes), s->threads);
-    const int buffer = plan_add_buffer(s->emitter->schedule->plan, filter_bytes(d));
-    if (c->filter->frozen) {
-        const Scheduler once = preparation_start(s);
-        emit_filters(&once, d, buffer, true);
-        add_launch(&once, "contract, packing filters", "convolution_filters.c", 0);
-    }
-    emit_filters(s, d, buffer, !c->filter->frozen);
+    add_filters(s, d);
     emit_hooks(s, d);
     add_launch(s,
                d->depthwise        ? "contract, depthwise along channels"
@@ -372,6 +378,34 @@ static void emit_direct(const Scheduler *s, const Direct *d) {
                : d->stack > 1    ? "convolution_stacks.c"
                                  : "convolution_rows.c",
                aligned_run(s, d));
+}
+
+/* Where each pixel serves few taps, staging it costs more than testing for padding at each. */
+static bool reads_in_place(const Scheduler *s, const Direct *d) {
+    const Stencil *c = &d->c;
+    const int most_taps = c->side[SIDE_X].stride > 1 ? 25 : 9;
+    return d->depthwise && c->phases == 1 && c->taps <= most_taps &&
+           taps_in_a_phase(c) == (double)c->taps && load_cost(s, c->image) == 1 &&
+           gathering(s, d->patch, d->channel_axes) == 1;
+}
+
+static void emit_in_place(const Scheduler *s, Direct *d) {
+    for (int i = 0; i < SIDES; i++) {
+        d->planes[i] = d->c.side[i].taps;
+        d->halo[i] = 0;
+    }
+    d->patch = stencil_planes(s->graph, &d->c, d->planes, d->halo);
+    d->panel = s->lanes;
+    d->panels = ceil_div(d->filters, d->panel);
+    ARGUMENTS(s, {"IMAGES", d->c.images}, {"HEIGHT", d->height}, {"WIDTH", d->width},
+              {"PREFETCH", outgrows_l2(s, NULL)},
+              {"COLUMNS_AHEAD", ceil_div(IN_PLACE_LEAD, d->filters)});
+    const Side *y = &d->c.side[SIDE_Y], *x = &d->c.side[SIDE_X];
+    CONSTANTS(s, {"TAPS_Y", y->taps}, {"TAPS_X", x->taps}, {"STRIDE_Y", y->stride},
+              {"STRIDE_X", x->stride});
+    add_filters(s, d);
+    emit_hooks(s, d);
+    add_launch(s, "contract, depthwise in place", "convolution_depthwise.c", aligned_run(s, d));
 }
 
 /* A small depthwise filter on a plain image is faster as a reduce, which reads it in place. */
@@ -397,6 +431,10 @@ bool cpu_schedule_convolution(Scheduler *s) {
     choose_lanes(s, &d);
     if (!d.along_channels && needs_no_staging(s, &d))
         return false;
+    if (reads_in_place(s, &d)) {
+        emit_in_place(s, &d);
+        return true;
+    }
     choose_panel(s, &d);
     choose_stack(s, &d);
     choose_blocks(s, &d);

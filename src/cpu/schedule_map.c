@@ -53,19 +53,37 @@ static bool schedule_squares(Scheduler *s, Runs columns) {
     return true;
 }
 
+/* `axes`, with the one that the first store takes the longest steps along first. */
+static Axes in_stored_order(const Scheduler *s, Axes axes) {
+    const Store *store = s->kernel->stores.items;
+    if (!shape_equal(&store->node->shape, &s->kernel->root->shape))
+        return axes;
+    const int64_t *step = store->place.layout.step;
+    Axes sorted = {0};
+    for (int i = 0; i < axes.count; i++) {
+        int at = sorted.count++;
+        for (; at && step[sorted.axis[at - 1]] < step[axes.axis[i]]; at--)
+            sorted.axis[at] = sorted.axis[at - 1];
+        sorted.axis[at] = axes.axis[i];
+    }
+    return sorted;
+}
+
 void cpu_schedule_map(Scheduler *s) {
     const Shape *shape = &s->kernel->root->shape;
     const Runs columns = best_runs(s, NULL, true, axes_range(0, shape->rank));
     const int64_t row_count = axes_extent(columns.outer, shape);
 
     /* An access that strides along the columns may be dense down the rows. */
-    const int dense_axis = lane_fit(s->emitter, NULL, columns.inner).contiguous_axis;
+    const LaneFit fit = lane_fit(s->emitter, NULL, columns.inner);
+    const int dense_axis = fit.contiguous_axis;
     const bool transposes = dense_axis >= 0;
     if (transposes && schedule_squares(s, columns))
         return;
     const Axes rows =
-        transposes ? axes_joined(axes_without(columns.outer, AXES(dense_axis)), AXES(dense_axis))
-                   : runs_axes(best_runs(s, NULL, true, columns.outer));
+        transposes    ? axes_joined(axes_without(columns.outer, AXES(dense_axis)), AXES(dense_axis))
+        : fit.gathers ? in_stored_order(s, columns.outer)
+                      : runs_axes(best_runs(s, NULL, true, columns.outer));
     const int64_t tile_columns =
         even_block(columns.length, transposes ? LINE_FLOATS : STRIP_ELEMENTS, s->lanes);
     SIZES(s, {"ROWS", row_count}, {"COLUMNS", columns.length}, {"TILE_COLUMNS", tile_columns});

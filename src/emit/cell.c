@@ -41,7 +41,7 @@ static void emit_stages(Emitter *emitter, const Cell *cell, int lanes) {
         const Trace *trace = trace_cell(emitter, cell->operand[gate], lanes);
         text_add(&emitter->constants, "(stage) == %d ? %d : ", stages, gate);
         text_add(text, "    if (stage == %d) {\n", stages++);
-        print_values(text, trace, "        ");
+        print_values(text, trace, "        ", NULL, BY_LANE);
         text_add(text, "        return t%d;\n    }\n", trace->result->number);
     }
     text_add(&emitter->constants, "%d)\n", cell->gates);
@@ -59,7 +59,7 @@ static void emit_next(Emitter *emitter, const Cell *cell, int lanes) {
              "HOOK void cell_next(const vf *params, vf *next) {\n"
              "    enum { HOOK_LANES = %d };\n",
              lanes);
-    print_values(text, trace, "    ");
+    print_values(text, trace, "    ", NULL, BY_LANE);
     for (int state = 0; state < cell->states; state++)
         text_add(text, "    next[%d] = t%d;\n", state, next[state]->number);
     text_add(text, "}\n\n");
@@ -69,7 +69,8 @@ void emit_loop_weight_hook(Emitter *emitter, int lanes, bool along_k) {
     const Node *loop = emitter->kernel->root;
     const Cell *cell = loop->cell;
     const Frame frame = {{{"k", AXES(0)}, {"column", AXES(1)}}, .along = !along_k, .lanes = lanes};
-    emit_numbered_hooks(emitter, "load_weight", loop->args + cell->states + cell->feeds, cell->gates, &frame);
+    emit_numbered_hooks(emitter, "load_weight", loop->args + cell->states + cell->feeds,
+                        cell->gates, &frame);
 }
 
 void emit_loop_hooks(Emitter *emitter, int lanes) {

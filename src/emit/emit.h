@@ -75,7 +75,7 @@ typedef struct Emitter {
     Text constants, hooks;
     LIST(Operand) operands;
     int64_t largest_index; /* Decides whether idx can have 32 bits. */
-    bool ignores_width;    /* Whether the prelude has no use for an access's `width`. */
+    bool has_vectors;      /* Whether the prelude's values are whole vectors, as a CPU's are. */
 } Emitter;
 
 /* Starts one launch. */
@@ -168,6 +168,7 @@ typedef struct LaneFit {
     bool regular;    /* Whether every access has a constant stride from lane to lane. */
     int width;       /* The widest aligned vector, up to 4, that suits the accesses that matter. */
     int contiguous_axis; /* Of a large tensor that the lanes stride through, or -1. */
+    bool gathers;        /* Whether some address comes from the data, or has no constant stride. */
     bool backward;       /* Whether lanes matter only to loads and stores with a stride of -1. */
 } LaneFit;
 

@@ -4,28 +4,13 @@
 #include "base/integers.h"
 
 #include <inttypes.h>
-#include <math.h>
-#include <string.h>
-
-typedef struct Spelling {
-    const char *scalar, *vector, *prefix;
-} Spelling;
-
-static Spelling spelling(DType dtype) {
-    switch (dtype_in_registers(dtype)) {
-    case BOOL: return (Spelling){"mask", "vb", "b"};
-    case I64: return (Spelling){"i64", "vl", "i"};
-    case F64: return (Spelling){"double", "vd", "d"};
-    default: return (Spelling){"float", "vf", "v"};
-    }
-}
-
-const char *scalar_type(DType dtype) {
-    return spelling(dtype).scalar;
-}
 
 static const char *memory_type(DType dtype) {
     return dtype == BOOL ? "boolean" : dtype_name(dtype);
+}
+
+static Style style_of(const Emitter *emitter) {
+    return emitter->has_vectors ? IN_VECTORS : BY_LANE;
 }
 
 typedef enum IndexForm {
@@ -33,12 +18,6 @@ typedef enum IndexForm {
     ANY_LANE = 1, /* Inside FOR_LANES. */
     WIDE = 2,     /* In 64 bits, whatever idx is. */
 } IndexForm;
-
-static void print_number(Text *text, const char *before, int64_t value, const char *after) {
-    text_add(text, "%s", before);
-    source_add_number(text, value);
-    text_add(text, "%s", after);
-}
 
 static void print_index(Emitter *emitter, const Index *index, int64_t shift, IndexForm form);
 
@@ -108,10 +87,6 @@ static void print_variables(Emitter *emitter, const Trace *trace, int stage) {
     }
 }
 
-static const char *live_lanes(const Trace *trace, const Bound *bound) {
-    return bound ? formatted(trace->indexer.arena, "live%d", bound->number + 1) : "live";
-}
-
 static void print_bound(Emitter *emitter, const Trace *trace, const Bound *bound) {
     Text *text = &emitter->hooks;
     const char *name = live_lanes(trace, bound), *within = live_lanes(trace, bound->within);
@@ -157,7 +132,7 @@ static const Access *find_partner(const Trace *trace, const Access *access) {
 }
 
 static int width_of(const Emitter *emitter, const Trace *trace, const Access *access) {
-    return emitter->ignores_width ? 1 : access_width(trace, access);
+    return emitter->has_vectors ? 1 : access_width(trace, access);
 }
 
 /* A prelude picks instructions by the stride, so only one too long to matter can be an argument. */
@@ -174,6 +149,62 @@ static void print_apart(Emitter *emitter, const Trace *trace, const Access *acce
     print_address(emitter, access, FIRST_LANE);
     print_number(text, ", ", index_lane_step(access->index), ", ");
     text_add(text, "%s);\n", live_lanes(trace, access->bound));
+}
+
+/* An index that differs by lane, as a vector of 32 bits that wrap. */
+static void print_lane_indices(Emitter *emitter, const Index *index) {
+    Text *text = &emitter->hooks;
+    print_number(text, "((u32)(", index->offset, ")");
+    for (int i = 0; i < index->count; i++) {
+        const Variable *variable = index->term[i].variable;
+        print_number(text, " + (u32)(", index->term[i].factor, ") * ");
+        if (variable->motion == IRREGULAR && variable->dividend) {
+            text_add(text, "(");
+            print_lane_indices(emitter, variable->dividend);
+            print_number(text, " / (u32)", variable->divisor, ")");
+        } else if (variable->motion == IRREGULAR) {
+            text_add(text, "SAFE_INDICES(pick%d", variable->number);
+            print_number(text, ", ", variable->range.high + 1, ")");
+        } else if (!variable->name) {
+            text_add(text, "(u32)q%d", variable->number);
+        } else {
+            text_add(text, variable->motion == STEPS ? "COUNT_FROM(%s)" : "(u32)%s",
+                     variable->name);
+        }
+    }
+    text_add(text, ")");
+}
+
+/* With room to take one such from another. */
+static bool fits_in_32_bits(const Index *index) {
+    const Interval range = index_range(index);
+    bool fits = max_of(-range.low, range.high) < INT32_MAX / 2;
+    for (int i = 0; fits && i < index->count; i++) {
+        const Variable *variable = index->term[i].variable;
+        if (variable->motion == IRREGULAR && variable->dividend)
+            fits = variable->divisor < INT32_MAX && fits_in_32_bits(variable->dividend);
+    }
+    return fits;
+}
+
+/* As one address for all lanes and a vector of offsets, where the prelude can take that. */
+static bool print_gather(Emitter *emitter, const Trace *trace, const Access *access) {
+    Index still = {.offset = access->index->offset}, moving = {0};
+    for (int i = 0; i < access->index->count; i++) {
+        Index *part = access->index->term[i].variable->motion == STILL ? &still : &moving;
+        part->term[part->count++] = access->index->term[i];
+    }
+    const DType dtype = access->node->dtype;
+    if (!emitter->has_vectors || dtype_in_registers(dtype) != F32 || !fits_in_32_bits(&moving))
+        return false;
+    Access base = *access;
+    base.index = &still;
+    text_add(&emitter->hooks, "    GATHER(x%d, %s, ", access->number, memory_type(dtype));
+    print_address(emitter, &base, FIRST_LANE);
+    text_add(&emitter->hooks, ", ");
+    print_lane_indices(emitter, &moving);
+    text_add(&emitter->hooks, ", %s);\n", live_lanes(trace, access->bound));
+    return true;
 }
 
 static void print_load(Emitter *emitter, const Trace *trace, const Access *access) {
@@ -199,7 +230,7 @@ static void print_load(Emitter *emitter, const Trace *trace, const Access *acces
         print_address(emitter, access, FIRST_LANE);
         text_add(text, ", %" PRId64 ", %d, %d, %s, %s);\n", index_lane_step(access->index),
                  width_of(emitter, trace, access), access_phase(trace, access), read_only, live);
-    } else {
+    } else if (!print_gather(emitter, trace, access)) {
         text_add(text, "    FOR_LANES(%s) x%d[lane] = read_%s(", live, access->number, type);
         print_address(emitter, access, ANY_LANE);
         text_add(text, ");\n");
@@ -211,6 +242,8 @@ static void print_store(Emitter *emitter, const Trace *trace, const Access *acce
     const char *live = live_lanes(trace, access->bound), *type = memory_type(access->node->dtype);
     REQUIRE(access->place);
     if (plan_is_alarm(trace->plan, access->place->buffer)) {
+        if (emitter->has_vectors)
+            text_add(text, "    if (ANY_OF(x%d, %s))\n", access->number, live);
         text_add(text, "    FOR_LANES(%s) if (x%d[lane]) RAISE_ALARM(", live, access->number);
         print_address(emitter, access, ANY_LANE);
         text_add(text, ");\n");
@@ -228,129 +261,35 @@ static void print_store(Emitter *emitter, const Trace *trace, const Access *acce
     }
 }
 
-static uint32_t bits_of(float x) {
-    uint32_t bits;
-    memcpy(&bits, &x, sizeof bits);
-    return bits;
-}
-
-static void print_constant(Text *text, DType dtype, Scalar value, bool sizes_vary) {
-    const char *suffix = dtype == F64 ? "" : "f";
-    if (dtype == BOOL)
-        text_add(text, "MASK(%d)", value.integer != 0);
-    else if (!dtype_is_float(dtype) && value.integer == INT64_MIN)
-        text_add(text, "(i64)%" PRIu64 "ULL", (uint64_t)value.integer);
-    else if (!dtype_is_float(dtype))
-        print_number(text, "(i64)", value.integer, "");
-    else if (isnan(value.real))
-        text_add(text, "NOT_A_NUMBER");
-    else if (isinf(value.real))
-        text_add(text, "%sINFINITE", value.real < 0 ? "-" : "");
-    else if (sizes_vary && dtype != F64) /* A mean's divisor, for one, follows the sizes. */
-        print_number(text, "float_from_bits(", bits_of((float)value.real), ")");
-    else if (sizes_vary && value.real != 0)
-        print_number(text, "double_from_bits(", value.integer, ")");
-    else
-        text_add(text, "%a%s", value.real, suffix);
-}
-
-static const char *cast_expression(Arena *arena, const Value *from, DType to) {
-    const DType held = dtype_in_registers(from->dtype), wanted = dtype_in_registers(to);
-    const int x = from->number;
-    if (held == wanted)
-        return formatted(arena, held == I64 ? "AT(t%d)" : "t%d", x);
-    if (wanted == BOOL)
-        return held == F32 ? formatted(arena, "v_ne(t%d, SPLAT(vf, 0.0f))", x)
-                           : formatted(arena, "EACH(vb, MASK(AT(t%d) != 0))", x);
-    if (wanted == I64)
-        return formatted(arena, held == BOOL ? "(AT(t%d) != 0)" : "i_from_real(AT(t%d))", x);
-    if (held == BOOL && wanted == F32)
-        return formatted(arena, "v_from_mask(t%d)", x);
-    return formatted(arena, held == BOOL ? "EACH(%s, (%s)(AT(t%d) != 0))" : "EACH(%s, (%s)AT(t%d))",
-                     spelling(to).vector, spelling(to).scalar, x);
-}
-
-/* A scalar expression if the result is an integer, else a vector one. */
-static const char *op_expression(Arena *arena, const Value *value) {
-    if (value->op == OP_CAST)
-        return cast_expression(arena, value->args[0], value->dtype);
-    const OpInfo *info = op_info(value->op);
-    const DType held = dtype_in_registers(value->args[info->arity - 1]->dtype);
-    const bool by_lane = held == I64 || held == F64;
-    Text call = {.arena = arena};
-    text_add(&call, "%s_%s(", spelling(held).prefix, info->name);
-    for (int i = 0; i < info->arity; i++)
-        text_add(&call, by_lane ? "%sAT(t%d)" : "%st%d", i ? ", " : "", value->args[i]->number);
-    text_add(&call, ")");
-    if (!by_lane || dtype_in_registers(value->dtype) == I64)
-        return call.chars;
-    return formatted(arena, "EACH(%s, %s)", spelling(value->dtype).vector, call.chars);
-}
-
-/* Narrow types are held wide, but wrap or round after every operation as they do in eager. */
-static void print_op(Text *text, Arena *arena, const Value *value) {
-    const char *expression = op_expression(arena, value);
-    if (dtype_in_registers(value->dtype) == I64)
-        text_add(text, "EACH(vl, (i64)(%s)%s)", dtype_name(value->dtype), expression);
-    else if ((value->dtype == F16 || value->dtype == BF16) && value->op != OP_WHERE)
-        text_add(text, "v_round_%s(%s)", dtype_name(value->dtype), expression);
-    else
-        text_add(text, "%s", expression);
-}
-
-static void mark_needed(const Value *value, bool *needed) {
-    if (!value || needed[value->number])
-        return;
-    needed[value->number] = true;
-    for (int i = 0; i < COUNT_OF(value->args); i++)
-        mark_needed(value->args[i], needed);
-}
-
-/* All of them if `needed` is null. */
-static void print_some_values(Text *text, const Trace *trace, const char *indent,
-                              const bool *needed) {
+/* Whether dead lanes too hold what is the same in all live ones. */
+static bool are_splats(const Trace *trace, const bool *needed) {
     for (int i = 0; i < trace->values.count; i++) {
-        if (needed && !needed[i])
-            continue;
         const Value *value = trace->values.items[i];
-        const char *type = spelling(value->dtype).vector;
-        text_add(text, "%sconst %s t%d = ", indent, type, i);
-        switch (value->kind) {
-        case VALUE_ARGUMENT: text_add(text, "ARGUMENT(%s, value%d)", type, value->position); break;
-        case VALUE_PARAM: text_add(text, "params[%d]", value->position); break;
-        case VALUE_KNOWN: REQUIRE(false); break; /* It has been given its array by now. */
-        case VALUE_IN_ARRAY: text_add(text, "ARGUMENT(%s, %s)", type, value->array); break;
-        case VALUE_IN_FIRST_LANE: text_add(text, "SPLAT(%s, %s[0])", type, value->array); break;
-        case VALUE_LOADED: text_add(text, "LANE(x%d)", value->access->number); break;
-        case VALUE_IN_BOUND: text_add(text, "IS_LIVE(%s)", live_lanes(trace, value->bound)); break;
-        case VALUE_OP: print_op(text, trace->indexer.arena, value); break;
-        case VALUE_CONSTANT:
-            text_add(text, "SPLAT(%s, ", type);
-            print_constant(text, value->dtype, value->constant, trace->constants_vary);
-            text_add(text, ")");
-            break;
-        }
-        text_add(text, ";\n");
+        if (needed[i] && value->kind != VALUE_CONSTANT && value->kind != VALUE_OP &&
+            !(value->kind == VALUE_LOADED && value->access->place))
+            return false;
     }
+    return true;
 }
 
-void print_values(Text *text, const Trace *trace, const char *indent) {
-    print_some_values(text, trace, indent, NULL);
-}
-
-static void print_pick(Text *text, const Trace *trace, const Pick *pick) {
+static void print_pick(Emitter *emitter, const Trace *trace, const Pick *pick) {
+    Text *text = &emitter->hooks;
     const Variable *variable = pick->index->term[0].variable;
     const int number = variable->number;
     bool *needed = NEW_ARRAY(trace->indexer.arena, bool, trace->values.count);
     mark_needed(pick->value, needed);
+    const bool once =
+        emitter->has_vectors && variable->motion == STILL && are_splats(trace, needed);
     text_add(text, "    PACK(vl, pick%d);\n    EACH_LANE() {\n", number);
-    print_some_values(text, trace, "        ", needed);
+    print_values(text, trace, "        ", needed, once ? IN_SPLATS : style_of(emitter));
     text_add(text, "        LANE(pick%d) = t%d;\n    }\n", number, pick->value->number);
     if (variable->motion != STILL)
         return;
-    /* Any live lane has it. */
-    text_add(text, "    idx q%d = 0;\n    FOR_LANES(%s) q%d = safe_index(pick%d[lane]", number,
-             live_lanes(trace, pick->bound), number, number);
+    if (once)
+        text_add(text, "    const idx q%d = safe_index(pick%d[0]", number, number);
+    else /* Any live lane has it. */
+        text_add(text, "    idx q%d = 0;\n    FOR_LANES(%s) q%d = safe_index(pick%d[lane]", number,
+                 live_lanes(trace, pick->bound), number, number);
     print_number(text, ", ", pick->extent, ");\n");
 }
 
@@ -367,12 +306,12 @@ static void print_stage(Emitter *emitter, const Trace *trace, int stage) {
     for (int i = 0; i < trace->accesses.count; i++)
         if (accesses[i]->stage == stage)
             text_add(&emitter->hooks, "    PACK(%s, x%d);\n",
-                     spelling(accesses[i]->node->dtype).vector, accesses[i]->number);
+                     vector_type(accesses[i]->node->dtype, style_of(emitter)), accesses[i]->number);
     for (int i = 0; i < trace->accesses.count; i++)
         if (accesses[i]->stage == stage && !accesses[i]->stored)
             print_load(emitter, trace, accesses[i]);
     if (stage < trace->picks.count)
-        print_pick(&emitter->hooks, trace, &trace->picks.items[stage]);
+        print_pick(emitter, trace, &trace->picks.items[stage]);
 }
 
 static void print_signature(Text *text, const char *name, const Frame *frame, const char *arrays) {
@@ -395,19 +334,16 @@ void print_hook(Emitter *emitter, const char *name, const Frame *frame, const ch
     for (int i = 0; i < trace->accesses.count; i++)
         mark_needed(trace->accesses.items[i]->stored, needed);
     text_add(text, "    EACH_LANE() {\n");
-    print_some_values(text, trace, "        ", needed);
+    print_values(text, trace, "        ", needed, style_of(emitter));
     for (int i = 0; i < trace->accesses.count; i++)
         if (trace->accesses.items[i]->stored)
             text_add(text, "        LANE(x%d) = t%d;\n", trace->accesses.items[i]->number,
                      trace->accesses.items[i]->stored->number);
     if (trace->result)
-        text_add(text, "        RETURN(%s, result, t%d);\n", spelling(trace->result->dtype).vector,
-                 trace->result->number);
-    for (int i = 0; i < trace->returns.count; i++) {
-        const Return *kept = &trace->returns.items[i];
-        text_add(text, "        RETURN(%s, %s, t%d);\n", spelling(kept->value->dtype).vector,
-                 kept->array, kept->value->number);
-    }
+        print_return(text, "result", trace->result, style_of(emitter));
+    for (int i = 0; i < trace->returns.count; i++)
+        print_return(text, trace->returns.items[i].array, trace->returns.items[i].value,
+                     style_of(emitter));
     text_add(text, "    }\n");
     if (trace->stores_if)
         text_add(text, "    live = %s ? live : 0;\n", trace->stores_if);
@@ -420,8 +356,7 @@ void print_hook(Emitter *emitter, const char *name, const Frame *frame, const ch
 void emit_load_hook(Emitter *emitter, const char *name, Node *node, const Frame *frame) {
     const Plan *plan = emitter->schedule->plan;
     Arena *scratch = arena_scratch(plan->arena);
-    print_hook(emitter, name, frame,
-               formatted(scratch, ", %s *result", spelling(node->dtype).scalar),
+    print_hook(emitter, name, frame, formatted(scratch, ", %s *result", scalar_type(node->dtype)),
                trace_load(scratch, plan, node, frame));
 }
 
@@ -450,7 +385,7 @@ void emit_store_hook(Emitter *emitter, const char *name, const Frame *frame) {
     Text arrays = {.arena = scratch};
     for (int i = 0; kernel->family != FAMILY_MAP && i < node_results(root); i++) {
         const Node *result = node_is_tuple(root) ? ir_result(plan->graph, root, i) : root;
-        text_add(&arrays, ", const %s *value%d", spelling(result->dtype).scalar, i);
+        text_add(&arrays, ", const %s *value%d", scalar_type(result->dtype), i);
     }
     print_hook(emitter, name, frame, text_string(&arrays),
                trace_store(scratch, plan, kernel, frame));

@@ -3,6 +3,7 @@
 #include "emit/trace.h"
 
 enum { TRIAL_LANES = 16, GATHER_PENALTY = 8, IRREGULAR_PENALTY = 16, FULL_LANES = 8 };
+enum { PICK_PENALTY = 4 }; /* A vector of picks tends to lie in a few cache lines. */
 
 static bool divides_lane_coordinate(const Index *index) {
     for (int i = 0; i < index->count; i++)
@@ -11,10 +12,10 @@ static bool divides_lane_coordinate(const Index *index) {
     return false;
 }
 
-static double penalty(const Access *access) {
+static double penalty(const Emitter *emitter, const Access *access) {
     const int64_t step = magnitude(index_lane_step(access->index));
     if (!index_is_regular(access->index))
-        return IRREGULAR_PENALTY;
+        return emitter->has_vectors && access->stage ? PICK_PENALTY : IRREGULAR_PENALTY;
     return step <= 1 ? 1 : (double)min_of(step, GATHER_PENALTY);
 }
 
@@ -55,6 +56,7 @@ LaneFit lane_fit(const Emitter *emitter, Node *node, Axes along) {
     for (int i = 0; i < trace->accesses.count; i++) {
         const Access *access = trace->accesses.items[i];
         fit.regular &= !divides_lane_coordinate(access->index);
+        fit.gathers |= access->stage || !index_is_regular(access->index);
         const int64_t signed_step = index_lane_step(access->index);
         fit.backward &= index_is_regular(access->index) &&
                         (signed_step == 0 || (signed_step == -1 && access->place));
@@ -63,8 +65,8 @@ LaneFit lane_fit(const Emitter *emitter, Node *node, Axes along) {
         /* A small tensor stays in cache, but gathering from it still takes instructions. */
         const int64_t elements = elements_reached(access, shape);
         const int64_t step = magnitude(signed_step);
-        fit.cost +=
-            (double)max_of(elements, largest / 16) * penalty(access) * (access->stored ? 2 : 1);
+        fit.cost += (double)max_of(elements, largest / 16) * penalty(emitter, access) *
+                    (access->stored ? 2 : 1);
         const Buffer *buffer = &plan->buffers.items[access->place->buffer];
         if (!buffer->is_private)
             fit.uncached +=

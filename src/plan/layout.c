@@ -1,7 +1,8 @@
 /* An image that comes from a channels-last input stays so between contractions that mix its
  * channels. On a back end that likes that layout, so does one that passes through depthwise
- * convolutions, pools, norms and concats. There a network of convolutions turns channels-last by
- * itself if its images become small, since short rows would leave most lanes empty.
+ * convolutions, pools, norms, concats and gathers. There a network of convolutions turns
+ * channels-last by itself if its images become small, since short rows would leave most lanes
+ * empty.
  *
  * Inherited strides only rank a node's axes. They are no layout: they may overlap or leave gaps. */
 #include "plan/layout.h"
@@ -57,6 +58,7 @@ typedef struct Chooser {
     const Graph *graph;
     const bool *live;
     int count;
+    bool likes_channels_last;
     Layer *layers;          /* These are by node id. */
     bool *starts;           /* Whether a layer's result is channels-last, whatever its input is. */
     const Affine **strides; /* Inherited from such a layer or from an input; or NULL. */
@@ -84,6 +86,18 @@ static Affine through_reshape(const Node *reshape, const Affine *arg) {
                             &to))
         for (int i = 0; i < to.count; i++)
             strides.step[to.axis[i]] = arg->step[from.axis[from.count - 1]];
+    return strides;
+}
+
+/* An axis that an index runs along takes the place of the axis that it picks from. */
+static Affine through_gather(const Node *gather, const Affine *arg) {
+    Affine strides = {0};
+    for (int axis = 0; axis < gather->shape.rank; axis++) {
+        strides.step[axis] = arg->step[axis];
+        for (int i = 0; i < gather->axes && !strides.step[axis]; i++)
+            if (node_varies_along(gather->args[1 + i], axis))
+                strides.step[axis] = arg->step[gather->shape.rank + i];
+    }
     return strides;
 }
 
@@ -117,7 +131,9 @@ static void inherit_strides(Chooser *c) {
             if (!strides[node->args[i]->id])
                 continue;
             /* A filter or a bias is the same all over the image, and has no say. */
-            const Affine own = through_node(node, strides[node->args[i]->id]);
+            const bool resizes = c->likes_channels_last && node->kind == NODE_GATHER && i == 0;
+            const Affine own =
+                (resizes ? through_gather : through_node)(node, strides[node->args[i]->id]);
             if (own.step[last] || node->kind == NODE_VIEW)
                 strides[id] = arena_copy(graph->arena, &own, sizeof own);
         }
@@ -184,7 +200,12 @@ static bool runs_along_channels(const Chooser *c, const Node *root) {
 const Affine **choose_layouts(const Graph *graph, const bool *live, const Fusion *fusion, int count,
                               bool likes_channels_last) {
     Arena *arena = graph->arena;
-    Chooser c = {graph, live, count, NEW_ARRAY(arena, Layer, count), NEW_ARRAY(arena, bool, count)};
+    Chooser c = {graph,
+                 live,
+                 count,
+                 likes_channels_last,
+                 NEW_ARRAY(arena, Layer, count),
+                 NEW_ARRAY(arena, bool, count)};
     for (int id = 0; likes_channels_last && id < count; id++)
         if (live[id])
             c.layers[id] = layer_of(graph->nodes.items[id]);

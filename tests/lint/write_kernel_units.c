@@ -67,6 +67,9 @@ static void add_cpu_work(Case *c) {
             add_strided_output(c, y, permuted_layout(y->shape, order));
         }
         Node *image = input_of(c, SHAPE(2, 20, 9, 41), order);
+        Node *each = build_convolution(graph, image, input_of(c, SHAPE(20, 1, 3, 3), order),
+                                       (WindowOptions){{2, 2}, .groups = 20});
+        add_strided_output(c, each, permuted_layout(each->shape, order));
         add_output(c, build_pool(graph, REDUCE_MAX, image, 3, 3, (WindowOptions){0}));
         add_output(c, build_convolution(graph, input_of(c, SHAPE(1, 4, 30, 60), order),
                                         input_of(c, SHAPE(2, 4, 3, 3), order), (WindowOptions){0}));

@@ -427,6 +427,16 @@ def test_reading_through_indices(check):
     check(f, torch.randn(4, 5, 6), *indices)
 
 
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_resizing_between_convolutions(check, layout):
+    def f(x, w):
+        y = F.conv2d(x, w)
+        larger = [F.interpolate(y, scale_factor=2, mode=mode) for mode in ("nearest", "bilinear")]
+        return [F.conv2d(sum(larger), w), F.pad(x, (3, 2, 1, 2), mode="reflect")]
+
+    check(f, torch.randn(2, 16, 5, 19).contiguous(memory_format=layout), torch.randn(16, 16, 1, 1))
+
+
 def test_writing_through_indices(check):
     def f(x, rows, columns, source):
         masked = x.clone()

@@ -43,16 +43,53 @@ INLINE lanes_t reversed_lanes(lanes_t live) {
     return live == ALL_LANES ? live : mask_as_lanes((vb)v_reverse((vf)lanes_as_mask(live)));
 }
 
+#define CONVERT(x, type) __builtin_convertvector(x, VECTOR_OF(type, LANES))
+
+/* GCC goes lane by lane unless each step only doubles or halves the width. */
+#define VIA_SHORT(x, type) CONVERT(CONVERT(x, short), type)
+
+typedef VECTOR_OF(u8, LANES) Bytes;
+
+INLINE vi v_from_bytes(Bytes bytes) {
+    vi x;
+#if AVX512
+    __asm__("vpmovzxbd %1, %0" : "=v"(x) : "v"(bytes));
+#else
+    x = VIA_SHORT(bytes, int);
+#endif
+    return x;
+}
+
+INLINE Bytes v_to_bytes(vi x) {
+    Bytes bytes;
+#if AVX512
+    __asm__("vpmovdb %1, %0" : "=v"(bytes) : "v"(x));
+#else
+    bytes = VIA_SHORT(x, u8);
+#endif
+    return bytes;
+}
+
+/* The bits of LANES floats or bytes from element `start` on, one in each lane. */
+INLINE vf load_as_lanes(const void *p, int size, int start) {
+    if (size == sizeof(float))
+        return v_load((const float *)p + start);
+    Bytes bytes;
+    __builtin_memcpy(&bytes, (const u8 *)p + start, sizeof bytes);
+    return (vf)v_from_bytes(bytes);
+}
+
 /* For short strides: whole vectors that cover the lanes and go no further, shuffled together. */
-INLINE vf load_spaced(const float *p, int stride) {
-    vf x = v_load(p);
+INLINE vf load_spaced(const void *p, int size, int stride) {
+    vf x = load_as_lanes(p, size, 0);
     vi from = LANE_NUMBERS * stride;
     UNROLL
     for (int i = 1; i < stride; i++) {
         const int start = i + 1 < stride ? i * LANES : (LANES - 1) * (stride - 1);
         const vi place = LANE_NUMBERS * stride - start;
         const vb inside = (place >= 0) & (place < LANES);
-        x = v_shuffle(x, v_load(p + start), (inside & (place + LANES)) | (~inside & from % LANES));
+        x = v_shuffle(x, load_as_lanes(p, size, start),
+                      (inside & (place + LANES)) | (~inside & from % LANES));
         from = LANE_NUMBERS;
     }
     return x;
@@ -82,7 +119,7 @@ INLINE vf load_floats(const float *p, idx stride, int phase, lanes_t live) {
     if (phase >= 0 && live == ALL_LANES)
         return v_unzip(v_load(p - phase), v_load(p - phase + LANES), phase);
     if (stride > 0 && stride <= LANES / 2 && live == ALL_LANES)
-        return load_spaced(p, (int)stride);
+        return load_spaced(p, sizeof *p, (int)stride);
     if (stride > 2 && stride <= LANES / 2 && live && __builtin_constant_p(stride) &&
         (stride <= 4 || __builtin_constant_p(live)))
         return load_some_spaced(p, (int)stride, live);
@@ -103,6 +140,8 @@ INLINE void load_raw(void *raw, const char *p, int size, idx stride, int phase, 
         __builtin_memcpy(raw, p, (u64)size * LANES);
     } else if (stride == 1 && size == sizeof(Halves) / LANES) {
         *(Halves *)raw = halves_load_lanes((const f16 *)p, live);
+    } else if (size == 1 && stride > 1 && stride <= 4 && live == ALL_LANES) {
+        *(Bytes *)raw = v_to_bytes((vi)load_spaced(p, size, (int)stride));
     } else {
         for (idx lane = 0; lane < LANES; lane++)
             if (live >> lane & 1)
@@ -140,22 +179,17 @@ INLINE void store_raw(char *p, const void *raw, int size, idx stride, lanes_t li
     }
 }
 
-#define CONVERT(x, type) __builtin_convertvector(x, VECTOR_OF(type, LANES))
-
 INLINE vu bf16_bits(vf x) {
     const vu rounded = (vu)x + 0x7fff + ((vu)x >> 16 & 1);
     return (vu)v_where(x != x, v_splat(NOT_A_NUMBER), (vf)rounded) & 0xffff0000;
 }
 
-/* GCC goes lane by lane unless each step only doubles or halves the width. */
-#define VIA_SHORT(x, type) CONVERT(CONVERT(x, short), type)
-
 /* From the lanes in memory to those in registers, and back. */
 #define FROM_boolean(raw) (VIA_SHORT(raw, int) != 0)
-#define FROM_u8(raw) CONVERT(VIA_SHORT(raw, int), i64)
-#define FROM_i8 FROM_u8
-#define FROM_i16 FROM_u8
-#define FROM_i32(raw) CONVERT(raw, i64)
+#define FROM_u8(raw) v_from_bytes(raw)
+#define FROM_i8(raw) VIA_SHORT(raw, int)
+#define FROM_i16(raw) CONVERT(raw, int)
+#define FROM_i32(raw) (raw)
 #define FROM_i64(raw) (raw)
 #define FROM_f16(raw) v_from_f16(raw)
 #define FROM_bf16(raw) v_from_bf16(raw)
@@ -163,10 +197,10 @@ INLINE vu bf16_bits(vf x) {
 #define FROM_f64(raw) (raw)
 
 #define TO_boolean(x) VIA_SHORT((x)&1, u8)
-#define TO_u8(x) VIA_SHORT(CONVERT(x, int), u8)
-#define TO_i8(x) VIA_SHORT(CONVERT(x, int), i8)
-#define TO_i16(x) CONVERT(CONVERT(x, int), i16)
-#define TO_i32(x) CONVERT(x, i32)
+#define TO_u8(x) v_to_bytes(x)
+#define TO_i8(x) CONVERT(v_to_bytes(x), i8)
+#define TO_i16(x) CONVERT(x, i16)
+#define TO_i32(x) (x)
 #define TO_i64(x) (x)
 #define TO_f16(x) v_to_f16(x)
 #define TO_bf16(x) v_exact_bf16(x) /* Hooks round after every operation. */
@@ -183,7 +217,8 @@ INLINE vu bf16_bits(vf x) {
         } else if (is_prefetching(args)) {                                                         \
             prefetch((const char *)(p), sizeof(dtype), stride);                                    \
         } else if ((stride) == 0) {                                                                \
-            (pack) = SPLAT(__typeof__(pack), (live) ? read_##dtype(p) : 0);                        \
+            (pack) =                                                                               \
+                SPLAT(__typeof__(pack), (__typeof__((pack)[0]))((live) ? read_##dtype(p) : 0));    \
         } else {                                                                                   \
             load_raw(&raw, (const char *)(p), sizeof(dtype), stride, phase, live);                 \
             (pack) = FROM_##dtype(raw);                                                            \

@@ -31,7 +31,7 @@ INLINE vf reduce_rows(const Args *args, idx row, idx at, idx channel, lanes_t li
 }
 
 INLINE vf load_tap(const float *p, int stride) {
-    return stride > 2 && stride <= LANES ? load_spaced(p, stride)
+    return stride > 2 && stride <= LANES ? load_spaced(p, sizeof(float), stride)
                                          : load_floats(p, stride, stride == 2 ? 0 : -1, ALL_LANES);
 }
 

@@ -5,6 +5,8 @@
 
 #include "cpu/kernels/access.h"
 #include "cpu/kernels/elementary.h"
+#include "cpu/kernels/gather.h"
+#include "cpu/kernels/integers.h"
 #include "cpu/kernels/team.h"
 
 #define HOOK INLINE
@@ -13,6 +15,7 @@
 #define LANE(pack) pack
 #define IS_LIVE(live) lanes_as_mask(live)
 #define AT(value) (value)[lane]
+#define ANY_OF(truth, live) (mask_as_lanes(truth) & (live))
 #define RAISE_ALARM(p) __atomic_store_n(p, true, __ATOMIC_RELAXED)
 
 #define EACH(type, expression)                                                                     \
@@ -23,6 +26,12 @@
         each;                                                                                      \
     })
 
+#define ONCE(type, expression)                                                                     \
+    ({                                                                                             \
+        const int lane = 0;                                                                        \
+        SPLAT(type, expression);                                                                   \
+    })
+
 #define ARGUMENT(type, array)                                                                      \
     ({                                                                                             \
         type argument;                                                                             \
@@ -31,6 +40,11 @@
     })
 
 #define RETURN(type, array, value) __builtin_memcpy(array, &(value), sizeof(type))
+
+/* A template's arrays hold every integer in 64 bits. */
+#define NARROWED_ARGUMENT(type, array) __builtin_convertvector(ARGUMENT(vl, array), type)
+#define RETURN_WIDENED(array, value)                                                               \
+    __builtin_memcpy(array, (vl[]){CONVERT(value, i64)}, sizeof(vl))
 
 INLINE vf v_neg(vf a) {
     return -a;

@@ -398,8 +398,8 @@ INLINE vf v_logarithm_limits(vf x, vf usual) {
 #endif
 }
 
-#if AVX512
-/* The lanes of `table` that the low four bits of each index name. */
+#if AVX512 || AVX2
+/* The lanes of `table` that the low bits of each index name. */
 INLINE vf v_lookup(vf table, vi index) {
     vf result;
     __asm__("vpermps %2, %1, %0" : "=v"(result) : "v"(index), "v"(table));
