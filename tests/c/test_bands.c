@@ -92,6 +92,56 @@ static void test_deep_networks(void) {
     EXPECT(has_note(c, "fused: "));
 }
 
+static Node *widening_product(Case *c, Node *x, Node *weights) {
+    return build_scan(c->graph, REDUCE_SUM, build_matmul(c->graph, x, weights, false), 1, false);
+}
+
+static void check_in_bands(Case *c) {
+    check_on_device(c, &cpu, NULL);
+    EXPECT(has_note(c, "fused: "));
+}
+
+/* The last band overlaps, and would see its own results if the update were made in it. */
+static void test_updates_wait_for_all_bands(void) {
+    Case *c = case_start("an input that the bands read");
+    Node *x = random_input(c, F32, SHAPE(2003, 2));
+    Node *y = widening_product(c, x, random_input(c, F32, SHAPE(2, 24)));
+    y = build_matmul(c->graph, y, random_input(c, F32, SHAPE(24, 2)), false);
+    add_update(c, x, ir_binary(c->graph, OP_ADD, x, y));
+    check_in_bands(c);
+}
+
+static void test_bands_fill_parts_of_a_concat(void) {
+    for (int axis = 0; axis < 2; axis++) {
+        Case *c = case_start("two stretches joined along axis %d", axis);
+        Node *x = random_input(c, F32, SHAPE(2003, 2)), *parts[2];
+        for (int i = 0; i < 2; i++)
+            parts[i] = widening_product(c, x, random_input(c, F32, SHAPE(2, 24)));
+        add_output(c, ir_scan(c->graph, REDUCE_MAX, ir_concat(c->graph, parts, 2, axis), 1));
+        check_in_bands(c);
+    }
+}
+
+static void test_frozen_weights_are_packed_ahead_of_the_bands(void) {
+    Case *c = case_start("frozen weights");
+    Layout layout = dense_layout(SHAPE(2, 24));
+    layout.frozen = true;
+    Node *weights = ir_scan(c->graph, REDUCE_SUM, strided_input(c, F32, SHAPE(2, 24), layout), 1);
+    add_output(c, widening_product(c, random_input(c, F32, SHAPE(2003, 2)), weights));
+    EXPECT(check_on_device(c, &cpu, NULL)->step_count == 2 && has_note(c, "fused: "));
+}
+
+static void test_guards_trip_in_every_band(void) {
+    Case *c = case_start("an average ahead of a convolution with an infinite weight");
+    Node *x = convolved(c, SHAPE(401, 1, 10, 18), 3, 0);
+    set_element(c, c->graph->inputs.items[1].node, 4, INFINITY);
+    x = build_pool(c->graph, REDUCE_SUM, x, 4, 4, (WindowOptions){.stride = {4, 4}});
+    add_output(c, ir_scan(c->graph, REDUCE_SUM, x, 3));
+    check_rewrite(c);
+    EXPECT(last_node(c, NODE_CONTRACT)->arg_count > CONTRACT_UNSAFE);
+    check_in_bands(c);
+}
+
 static Node *mixed(Case *c, Node *x, int64_t taps) {
     Node *filter = random_input(c, F32, SHAPE(2, x->shape.dim[1], taps, 1));
     const WindowOptions options = {.padding = {taps / 2, 0}};
@@ -172,9 +222,13 @@ static void test_near_misses_stay_whole(void) {
 }
 
 int main(int argc, char **argv) {
-    return RUN_TESTS(
-        argc, argv, TEST(test_images_go_to_cores), TEST(test_last_band_overlaps),
-        TEST(test_large_images_are_cut_into_strips), TEST(test_windows_that_overlap_have_a_halo),
-        TEST(test_statistics_of_each_image), TEST(test_passes_store_what_only_bands_read),
-        TEST(test_deep_networks), TEST(test_random_networks), TEST(test_near_misses_stay_whole));
+    return RUN_TESTS(argc, argv, TEST(test_images_go_to_cores), TEST(test_last_band_overlaps),
+                     TEST(test_large_images_are_cut_into_strips),
+                     TEST(test_windows_that_overlap_have_a_halo),
+                     TEST(test_statistics_of_each_image),
+                     TEST(test_passes_store_what_only_bands_read), TEST(test_deep_networks),
+                     TEST(test_updates_wait_for_all_bands), TEST(test_bands_fill_parts_of_a_concat),
+                     TEST(test_frozen_weights_are_packed_ahead_of_the_bands),
+                     TEST(test_guards_trip_in_every_band), TEST(test_random_networks),
+                     TEST(test_near_misses_stay_whole));
 }
