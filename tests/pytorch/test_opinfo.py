@@ -11,7 +11,7 @@ import pytest
 def test_a_sample_of_each_operator():
     pytest.importorskip("expecttest", reason="PyTorch's samples import it")
     program = Path(__file__).with_name("opinfo.py")
-    command = [sys.executable, program, "--samples=1", "--dtypes=f32", "--no-gradients"]
+    command = [sys.executable, program, "--samples=1", "--dtypes=f32"]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stdout + done.stderr
     reached, lowered = map(int, re.search(r"operators: (\d+) of the (\d+)", done.stdout).groups())
