@@ -17,7 +17,7 @@ from torch._C._dynamo.guards import (  # type: ignore[attr-defined]
 
 from balun import _core, pool, recording
 from balun.options import Options
-from balun.sessions import Sessions, is_frozen
+from balun.sessions import Sessions, is_frozen, is_watched
 from balun.translate import DTYPES, UPDATE, statement, traced_size
 
 TF32_MATMUL, TF32_CONVOLUTION = 1, 2
@@ -158,7 +158,9 @@ class Segment:
             for node, x in zip(self.inputs, arguments, strict=True)
             if isinstance(x, torch.Tensor)
         }
-        frozen = [x.data_ptr() if is_frozen(node) else 0 for node, x in tensors.items()]
+        frozen = [
+            x.data_ptr() if is_frozen(node) and is_watched(x) else 0 for node, x in tensors.items()
+        ]
         executable, workspace, report = _core.compile(
             self.text,
             target,

@@ -31,6 +31,12 @@ def is_frozen(node: fx.Node) -> bool:
     return bool(node.meta.get("frozen"))
 
 
+def is_watched(weight: torch.Tensor) -> bool:
+    """A tensor made in inference mode has no version. Unless it is a parameter, it may be a cache
+    that another graph writes to."""
+    return not weight.is_inference() or isinstance(weight, torch.nn.Parameter)
+
+
 class Session:
     def __init__(self, cache: dict[bytes, Any], versions: list[int]) -> None:
         self.handle = _core.session()

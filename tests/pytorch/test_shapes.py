@@ -147,6 +147,18 @@ def test_models_of_one_class_keep_their_own_frozen_weights(mode):
             gc.collect()
 
 
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_cache_that_another_graph_fills_is_read_afresh(mode):
+    with mode():
+        cache, x = torch.zeros(40, 60), torch.randn(30, 40)
+        torch._dynamo.mark_static_address(cache)
+        fill = compiled(lambda value: cache.copy_(value), freeze=True)
+        read = compiled(lambda x: x @ cache, freeze=True)
+        for value in torch.randn(2, 40, 60):
+            fill(value)
+            assert_close(read(x), x @ value, rtol=1e-4, atol=1e-4)
+
+
 def test_prepared_weights_go_with_their_model():
     def live_sessions():
         gc.collect()
