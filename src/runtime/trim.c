@@ -68,7 +68,7 @@ void trim_cache(Arena *arena, const char *directory, uint64_t new_entry_hash) {
              (Entry){formatted(arena, "%s", file->d_name), status.st_size, status.st_mtime});
         total += status.st_size;
     }
-    if (total <= limit)
+    if (total <= limit || !entries.items)
         return;
     qsort(entries.items, (size_t)entries.count, sizeof(Entry), oldest_first);
     const time_t recently = time(NULL) - GRACE_SECONDS;
