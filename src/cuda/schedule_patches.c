@@ -50,7 +50,10 @@ static bool assess(const Matmul *matmul, Tiling *tiling) {
                                              : ceil_div(pixels, WARPGROUP) * groups);
     const int64_t turns = taps * tiling->steps;
     tiling->restarts = products > 1 && slabs * turns * products > LONGEST_CHAIN;
+    /* Sizes that are arguments take registers of their own. */
+    const bool has_sizes = matmul->schedule->plan->graph->sizes_vary && !matmul->on_wgmma;
     const int64_t registers =
+        16LL * has_sizes +
         (int64_t)tiling->fragments *
             (tiling->filters / 2 * (1 + tiling->restarts) + group_bytes(matmul) / 2 + 2) +
         in_flight * 3 / 2 + (geometry->turned ? 48 : 64) + (is_half(matmul->format) ? 16 : 0);

@@ -62,3 +62,12 @@ def test_float64_products_of_several_blocks(function, shapes):
         result = torch.compile(function, backend="balun", options={"strict": True})(*inputs)
     assert "contract, float64" in str(recording.segments[0].report)
     torch.testing.assert_close(result, function(*inputs), rtol=1e-12, atol=1e-12)
+
+
+def test_a_deep_product_of_offset_numbers_is_as_accurate_as_eagers():
+    layer, x = torch.nn.Linear(8192, 512), torch.rand(128, 8192) + 100
+    with torch.no_grad():
+        exact = F.linear(x.double(), layer.weight.double(), layer.bias.double())
+        error = torch.compile(layer, backend="balun")(x) - exact
+    # Rounding in runs of 384 products gives 2.0e-5, and in runs of 1024, 3.3e-5.
+    assert error.square().mean().sqrt() < 2.6e-5

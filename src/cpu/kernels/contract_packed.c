@@ -192,8 +192,8 @@ MICROKERNEL void multiply_slim(Coming *coming, const Factors *factors, Sums sums
 }
 
 /* A tile at an edge of c is made of smaller ones, so that little is computed in vain. */
-INLINE void multiply(const Args *args, Coming *coming, Factors factors, idx columns, Sums sums,
-                     bool adds) {
+INLINE void multiply_chain(const Args *args, Coming *coming, Factors factors, idx columns,
+                           Sums sums, bool adds) {
     if (EDGE_VECTORS < NR_VECTORS && columns <= NR - LANES) {
         for (; columns > 0; columns -= (idx)EDGE_VECTORS * LANES) {
             multiply_slim(coming, &factors, sums, adds);
@@ -206,6 +206,22 @@ INLINE void multiply(const Args *args, Coming *coming, Factors factors, idx colu
         }
     } else {
         multiply_whole(coming, &factors, sums, adds);
+    }
+}
+
+/* Rounding errors grow with the run of products that one register adds up. With runs of this
+ * length they are about those of eager's libraries. */
+#define LONGEST_CHAIN 384
+
+INLINE void multiply(const Args *args, Coming *coming, Factors factors, idx columns, Sums sums,
+                     bool adds) {
+    const idx depth = factors.depth;
+    const idx chain = blocks_in(depth, blocks_in(depth, LONGEST_CHAIN) * STRETCH) * STRETCH;
+    NO_UNROLL
+    for (idx k = 0; k < depth; k += chain) {
+        factors.depth = least(chain, depth - k);
+        multiply_chain(args, coming, factors, columns, sums, adds || k > 0);
+        factors.a += chain * sizeof(float), factors.b += chain * NR;
     }
 }
 
