@@ -137,3 +137,12 @@ def test_transformer_encoder_fuses_its_attention(device):
     x, padding = torch.randn(2, 10, 32, device=device), padding_mask().to(device)
     families = families_run(lambda x, p: encoder(x, src_key_padding_mask=p), x, padding)
     assert families.count("attention") == 2
+
+
+def test_wide_heads_of_offset_numbers():
+    attend = torch.nn.functional.scaled_dot_product_attention
+    (q, k), v = torch.rand(2, 1, 4, 200, 1000) / 10 + 10, torch.randn(1, 4, 200, 1000)
+    result = torch.compile(lambda *x: attend(*x), backend="balun")(q, k, v)
+    error = result - attend(q.double(), k.double(), v.double())
+    # Eager's is 2.4e-5, and that of dots added up in one run 1.1e-4.
+    assert error.square().mean().sqrt() < 4e-5

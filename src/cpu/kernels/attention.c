@@ -194,14 +194,27 @@ INLINE void multiply_strip(int vectors, float *c, idx c_stride, const vf *rescal
 /* Amid other code a compiler may spill one of a tile's sums. */
 #define APART static __attribute__((noinline))
 
+/* A softmax magnifies the rounding of a dot, so a wide head's is added up in short runs. */
+#define DOT_RUN 128
+
+INLINE void dots_of(int vectors, float *dots, const float *queries, const float *keys) {
+    const idx words = WORDS_FOR(FEATURES);
+    multiply_strip(vectors, dots, SCORE_STRIDE, 0, queries, QUERY_STRIDE, keys, KEY_PANEL,
+                   least(words, DOT_RUN));
+    vf ones[STRIP];
+    for (int i = 0; i < STRIP; i++)
+        ones[i] = v_splat(1);
+    for (idx k = DOT_RUN; k < words; k += DOT_RUN)
+        multiply_strip(vectors, dots, SCORE_STRIDE, ones, queries + k, QUERY_STRIDE,
+                       keys + k * KEY_PANEL, KEY_PANEL, least(words - k, DOT_RUN));
+}
+
 APART void dots_of_panel(float *dots, const float *queries, const float *keys) {
-    multiply_strip(KEY_PANEL / LANES, dots, SCORE_STRIDE, 0, queries, QUERY_STRIDE, keys, KEY_PANEL,
-                   WORDS_FOR(FEATURES));
+    dots_of(KEY_PANEL / LANES, dots, queries, keys);
 }
 
 APART void dots_of_vector(float *dots, const float *queries, const float *keys) {
-    multiply_strip(1, dots, SCORE_STRIDE, 0, queries, QUERY_STRIDE, keys, KEY_PANEL,
-                   WORDS_FOR(FEATURES));
+    dots_of(1, dots, queries, keys);
 }
 
 APART void mix_panel(float *mixed, const Scratch *scratch, idx key, const float *values, idx keys) {
