@@ -63,6 +63,16 @@ void arena_defer(Arena *arena, void (*cleanup)(void *handle), void *handle) {
     arena->cleanups = entry;
 }
 
+static void release_arena(void *arena) {
+    arena_release(arena);
+}
+
+Arena *arena_child(Arena *parent) {
+    Arena *child = NEW(parent, Arena);
+    arena_defer(parent, release_arena, child);
+    return child;
+}
+
 Arena *arena_scratch(Arena *arena) {
     if (!arena->scratch)
         arena->scratch = NEW(arena, Arena);

@@ -18,6 +18,9 @@ void *arena_copy(Arena *arena, const void *source, size_t size);
 /* Has arena_release call cleanup(handle), latest first. On failure it is called at once. */
 void arena_defer(Arena *arena, void (*cleanup)(void *handle), void *handle);
 
+/* An arena that can be released before its parent, and otherwise is released with it. */
+Arena *arena_child(Arena *parent);
+
 /* An arena for short-lived data, emptied by each call and released with its parent. */
 Arena *arena_scratch(Arena *arena);
 

@@ -33,10 +33,6 @@ static void close_file(void *file) {
     (void)fclose(file);
 }
 
-static void release_arena(void *arena) {
-    arena_release(arena);
-}
-
 /* Unlike a pipe, a file in memory can neither fill up nor raise SIGPIPE in the host. */
 static FILE *memory_file(Arena *arena, const char *contents) {
     FILE *file = fdopen(memfd_create("balun", MFD_CLOEXEC), "r+");
@@ -55,8 +51,7 @@ static const char *run_compiler(const Compiler *compiler, Arena *arena, const ch
     const char **words = NEW_ARRAY(arena, const char *, count + more_count + 1);
     for (int i = 0; i < count + more_count; i++)
         words[i] = i < count ? compiler->command.items[i] : more[i - count];
-    Arena *files = NEW(arena, Arena);
-    arena_defer(arena, release_arena, files);
+    Arena *files = arena_child(arena);
     const int in = fileno(memory_file(files, input)), out = fileno(memory_file(files, ""));
 
     posix_spawn_file_actions_t actions;

@@ -59,10 +59,7 @@ static bool plan(Search *search, const int64_t *sizes) {
         return false;
     memcpy(search->fruitful[search->fruitful_count++ % REMEMBERED_PLANS], sizes,
            (size_t)search->count * sizeof *sizes);
-    int kernels = 0;
-    for (const Shared *routine = options.session->routines; routine; routine = routine->next)
-        kernels++;
-    if (search->count && kernels > MOST_KERNELS)
+    if (search->count && shared_count(options.session->routines) > MOST_KERNELS)
         fail(BALUN_UNSUPPORTED,
              "its sizes need more than %d kernels. Narrow their ranges, or name fewer threads",
              MOST_KERNELS);

@@ -186,13 +186,8 @@ static void read_target(void *context) {
     }
 }
 
-static void release_arena(void *arena) {
-    arena_release(arena);
-}
-
 Seeding kernels_seed(Arena *arena, const Folder *folder, const Backend *backend, Session *session) {
-    Arena *passing = NEW(arena, Arena);
-    arena_defer(arena, release_arena, passing);
+    Arena *passing = arena_child(arena);
     const Names targets = folder_list(arena, folder, KERNELS_FOLDER);
     Text problems = {.arena = arena};
     Reading best = {0};

@@ -39,16 +39,6 @@ static void place_weights(balun_model *model, bool on_host) {
     }
 }
 
-static void release_session(void *session) {
-    session_release(session);
-}
-
-static Session *session_in(Arena *arena) {
-    Session *session = session_create();
-    arena_defer(arena, release_session, session);
-    return session;
-}
-
 /* Returns the signature's account of them. */
 static const char *choose_kernels(balun_model *model, const Folder *folder, bool recompile) {
     Arena *arena = &model->arena;

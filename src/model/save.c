@@ -45,10 +45,6 @@ static Processors gpu_processors(Saving *saving, const char *target) {
     return processors;
 }
 
-static void release_session(void *session) {
-    session_release(session);
-}
-
 static void add_kernels(Saving *saving, const char *target) {
     Arena *arena = &saving->arena;
     const bool cuda = !strncmp(target, "sm_", 3);
@@ -56,8 +52,7 @@ static void add_kernels(Saving *saving, const char *target) {
         cuda ? gpu_processors(saving, target) : cpu_processors(saving, target);
     balun_options options =
         options_for_model(arena, saving->model, cuda ? BALUN_CUDA : BALUN_CPU, NULL);
-    options.session = session_create();
-    arena_defer(arena, release_session, options.session);
+    options.session = session_in(arena);
     for (int i = 0; i < processors.count; i++) {
         options.session->imitated = &processors.items[i];
         cover_sizes(saving->model, &options);

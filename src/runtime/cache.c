@@ -4,12 +4,12 @@
 #include "runtime/cache.h"
 
 #include "base/integers.h"
+#include "cpu/threads.h"
 #include "runtime/trim.h"
 
 #include <errno.h>
 #include <inttypes.h>
 #include <pthread.h>
-#include <sched.h>
 #include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -17,7 +17,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-enum { MOST_THREADS = 32 };
+enum { MOST_COMPILERS = 32 };
 
 static _Noreturn void fail_in_cache(const char *action, const char *path) {
     fail(BALUN_TOOLCHAIN,
@@ -134,11 +134,9 @@ static void *work(void *context) {
 }
 
 static void run_jobs(Queue *queue) {
-    cpu_set_t processors;
-    const int available =
-        sched_getaffinity(0, sizeof processors, &processors) ? 1 : CPU_COUNT(&processors);
-    const int wanted = (int)min_of(min_of(available, queue->jobs.count), MOST_THREADS) - 1;
-    pthread_t threads[MOST_THREADS];
+    const int wanted =
+        (int)min_of(min_of(processor_count(), queue->jobs.count), MOST_COMPILERS) - 1;
+    pthread_t threads[MOST_COMPILERS];
     int started = 0;
     while (started < wanted && !pthread_create(&threads[started], NULL, work, queue))
         started++;

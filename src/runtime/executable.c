@@ -118,10 +118,6 @@ static void add_summaries(Arena *arena, Executable *executable, Plan *plan) {
     executable->kernel_count = count;
 }
 
-static void release_session(void *session) {
-    session_release(session);
-}
-
 Executable *executable_create(Arena *arena, Schedule *schedule, Backend *backend, Session *session,
                               const void *const *frozen) {
     Plan *plan = schedule->plan;
@@ -137,10 +133,8 @@ Executable *executable_create(Arena *arena, Schedule *schedule, Backend *backend
     };
     for (int i = 0; i < graph->checks.count; i++)
         executable->check_messages[i] = copy_string(arena, graph->checks.items[i].message);
-    if (!session) {
-        session = session_create();
-        arena_defer(arena, release_session, session);
-    }
+    if (!session)
+        session = session_in(arena);
     session_enter(session, arena, backend, load,
                   &(Loading){arena, executable, session, schedule, frozen});
 

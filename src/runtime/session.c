@@ -45,6 +45,19 @@ static void release_reference(void *session) {
     session_release(session);
 }
 
+Session *session_in(Arena *arena) {
+    Session *session = session_create();
+    arena_defer(arena, release_reference, session);
+    return session;
+}
+
+int shared_count(const Shared *list) {
+    int count = 0;
+    for (; list; list = list->next)
+        count++;
+    return count;
+}
+
 void *shared_add(Shared **list, size_t bytes) {
     while (*list)
         list = &(*list)->next;
@@ -70,9 +83,7 @@ static void drop_unused(Session *session) {
         else
             drop(link);
     }
-    int count = 0;
-    for (const Shared *routine = session->routines; routine; routine = routine->next)
-        count++;
+    int count = shared_count(session->routines);
     for (Shared **link = &session->routines; *link;) {
         const Routine *routine = (Routine *)*link;
         const bool idle = session->compiles - routine->last_compile > IDLE_COMPILES;

@@ -41,6 +41,9 @@ typedef struct balun_session Session;
 Session *session_create(void);
 void session_release(Session *session);
 
+/* A new one, which is released with `arena`. */
+Session *session_in(Arena *arena);
+
 /* Whether each of the schedule's sources has a routine that serves it, or else one that has been
  * widened before and so has only to be widened further. */
 bool session_knows(Session *session, const Schedule *schedule);
@@ -49,6 +52,8 @@ bool session_knows(Session *session, const Schedule *schedule);
  * The session then lasts at least as long as `arena`. All that follows needs the lock. */
 void session_enter(Session *session, Arena *arena, const Backend *backend, void (*body)(void *),
                    void *context);
+
+int shared_count(const Shared *list);
 
 /* A zeroed struct of `bytes` that starts with a Shared, at the end of a list. */
 void *shared_add(Shared **list, size_t bytes);

@@ -44,9 +44,7 @@ static Case *lowered(Form form) {
 /* Returns how many binaries it needed that the session did not have. */
 static int check_form(Form form, Session *session) {
     Case *c = lowered(form);
-    int binaries = 0;
-    for (const Shared *routine = session->routines; routine; routine = routine->next)
-        binaries--;
+    const int known = shared_count(session->routines);
     const void *frozen[] = {NULL, form.frozen ? c->inputs.items[1].data : NULL};
     Backend *backend = cpu_backend(c->arena);
     const Executable *executable =
@@ -56,9 +54,7 @@ static int check_form(Form form, Session *session) {
     const Outcome actual = outcome_on_device(c, &cpu, executable);
     const Outcome expected = outcome_of_interpreter(c);
     expect_same_outcome(c, &actual, &expected);
-    for (const Shared *routine = session->routines; routine; routine = routine->next)
-        binaries++;
-    return binaries;
+    return shared_count(session->routines) - known;
 }
 
 static int check_forms(const Form *forms, int count) {

@@ -63,9 +63,7 @@ static int check_form(Form form, Session *session) {
     Node *product = build_matmul(g, form.prologue ? ir_unary(g, OP_ABS, a) : a, b, false);
     add_output(c, build_along(g, OP_ADD, product, random_input(c, F32, SHAPE(form.n)), 2));
 
-    int known = 0;
-    for (const Shared *routine = session->routines; routine; routine = routine->next)
-        known++;
+    const int known = shared_count(session->routines);
     const void *frozen[] = {NULL, form.frozen ? c->inputs.items[1].data : NULL, NULL};
     Backend *backend = cpu_backend(c->arena);
     const Executable *executable =
@@ -75,9 +73,7 @@ static int check_form(Form form, Session *session) {
     const Outcome actual = outcome_on_device(c, &cpu, executable);
     const Outcome expected = expected_outcome(c, form);
     expect_same_outcome(c, &actual, &expected);
-    for (const Shared *routine = session->routines; routine; routine = routine->next)
-        known--;
-    return -known;
+    return shared_count(session->routines) - known;
 }
 
 static int check_forms(const Form *forms, int count) {
