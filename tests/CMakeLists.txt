@@ -63,3 +63,6 @@ endif()
 
 add_executable(write_kernel_units lint/write_kernel_units.c)
 target_link_libraries(write_kernel_units PRIVATE balun_test_support balun_core)
+
+add_executable(print_launches replay/print_launches.c)
+target_link_libraries(print_launches PRIVATE balun_test_support balun_core)

@@ -135,13 +135,17 @@ static const balun_layout *aligned_layouts(Arena *arena, int count) {
     return layouts;
 }
 
-static Schedule schedule_for(Arena *arena, const CudaProgram *program, bool hopper, int64_t n) {
+const char *program_text(Arena *arena, const CudaProgram *program) {
     Text text = {.arena = arena};
     text_add(&text, "balun 1\n%s", program->text);
     if (program->add_text)
         program->add_text(&text);
+    return text.chars;
+}
+
+static Schedule schedule_for(Arena *arena, const CudaProgram *program, bool hopper, int64_t n) {
     Program parsed = {.arena = arena};
-    program_parse(&parsed, text.chars);
+    program_parse(&parsed, program_text(arena, program));
 
     const balun_options options = {.device = BALUN_CUDA,
                                    .sizes = &(balun_binding){"n", n},

@@ -17,6 +17,8 @@ typedef struct CudaProgram {
 /* Up to one with no name. */
 extern const CudaProgram cuda_programs[];
 
+const char *program_text(Arena *arena, const CudaProgram *program);
+
 /* For an H100 or an A100. */
 Schedule schedule_program(Arena *arena, const CudaProgram *program, bool hopper);
 
