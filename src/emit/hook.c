@@ -2,6 +2,7 @@
 #include "emit/hook.h"
 
 #include "base/integers.h"
+#include "emit/access.h"
 
 #include <inttypes.h>
 

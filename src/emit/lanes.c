@@ -1,6 +1,6 @@
 /* Which axes a template should run its lanes along, judged from trial traces. */
 #include "base/integers.h"
-#include "emit/trace.h"
+#include "emit/access.h"
 
 enum { TRIAL_LANES = 16, GATHER_PENALTY = 8, IRREGULAR_PENALTY = 16, FULL_LANES = 8 };
 enum { PICK_PENALTY = 4 }; /* A vector of picks tends to lie in a few cache lines. */

@@ -104,11 +104,4 @@ Trace *trace_finish(Arena *arena, const Plan *plan, const Kernel *kernel, const 
 /* Adds another rank-0 node to a trace of one. */
 const Value *trace_scalar(Trace *trace, const Node *node);
 
-/* What kernels/README.md calls an access's `width` and `phase`. */
-int access_width(const Trace *trace, const Access *access);
-int access_phase(const Trace *trace, const Access *access);
-
-/* Whether all the lanes of an access are one aligned vector, and live or die together. */
-bool access_is_whole(const Trace *trace, const Access *access);
-
 #endif
