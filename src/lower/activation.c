@@ -171,8 +171,8 @@ static Value lower_glu(const Call *call) {
 
 const Operator activation_operators[] = {
     {"relu", "Tensor self", ON_NUMBER, relu},
-    {"sigmoid", "Tensor self", lower_pointwise, OP_SIGMOID, TO_FLOAT},
-    {"mish", "Tensor self", lower_pointwise, OP_MISH, FLOAT_ONLY},
+    {"sigmoid", UNARY, OP_SIGMOID, TO_FLOAT},
+    {"mish", UNARY, OP_MISH, FLOAT_ONLY},
     {"silu", "Tensor self", ON_FLOAT, silu},
     {"gelu", "Tensor self, *, str? approximate=none", ON_FLOAT, gelu},
     {"glu", "Tensor self, int dim=-1", lower_glu},

@@ -8,6 +8,7 @@ const OperatorTable operator_tables[] = {
     {"Views, copies and sizes", view_operators},
     {"Matrix products", matmul_operators},
     {"Pointwise", pointwise_operators},
+    {"Elementary functions", function_operators},
     {"Activations", activation_operators},
     {"Joins, pads and repeats", assembly_operators},
     {"Convolutions", convolution_operators},

@@ -83,4 +83,8 @@ static inline Node *scaled(Graph *g, Node *x, Node *factor) {
 /* x to a constant power, by multiplications and roots where eager uses them. */
 Node *power(Graph *g, Node *x, double exponent);
 
+/* The parameters and the function of the commonest rows. */
+#define UNARY "Tensor self", lower_pointwise
+#define BINARY "Operand self, Operand other", lower_pointwise
+
 #endif

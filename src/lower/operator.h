@@ -61,11 +61,12 @@ struct Operator {
 };
 
 /* Each ends with a null name. */
-extern const Operator pointwise_operators[], recurrent_operators[], rnn_operators[],
-    gradient_operators[], pool_gradient_operators[], activation_operators[], view_operators[],
-    assembly_operators[], fill_operators[], reduction_operators[], norm_operators[],
-    matmul_operators[], convolution_operators[], pool_operators[], index_operators[],
-    scatter_operators[], loss_operators[], attention_operators[], transformer_operators[];
+extern const Operator pointwise_operators[], function_operators[], recurrent_operators[],
+    rnn_operators[], gradient_operators[], pool_gradient_operators[], activation_operators[],
+    view_operators[], assembly_operators[], fill_operators[], reduction_operators[],
+    norm_operators[], matmul_operators[], convolution_operators[], pool_operators[],
+    index_operators[], scatter_operators[], loss_operators[], attention_operators[],
+    transformer_operators[];
 
 typedef struct OperatorTable {
     const char *title; /* In docs/operators.md. */
