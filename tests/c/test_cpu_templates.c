@@ -115,7 +115,9 @@ static void test_loops(void) {
 }
 
 static void test_large_outputs(void) {
-    check_large_outputs(&cpu);
+    check_large_maps(&cpu);
+    check_large_scans(&cpu);
+    check_large_products(&cpu);
     EXPECT_VARIANTS("map, streaming", "scan, along rows, streaming", "contract, packed, streaming");
 }
 
