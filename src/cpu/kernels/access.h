@@ -2,7 +2,7 @@
 #ifndef BALUN_CPU_KERNELS_ACCESS_H
 #define BALUN_CPU_KERNELS_ACCESS_H
 
-#include "cpu/kernels/vector.h"
+#include "cpu/kernels/halves.h"
 
 /* Only hooks know addresses. So to prefetch, a template calls a hook with PREFETCHING(args): each
  * dense access then only fetches its cache line, and the compiler drops the arithmetic. With

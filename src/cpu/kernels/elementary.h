@@ -4,7 +4,8 @@
 #ifndef BALUN_CPU_KERNELS_ELEMENTARY_H
 #define BALUN_CPU_KERNELS_ELEMENTARY_H
 
-#include "cpu/kernels/vector.h"
+#include "cpu/kernels/arithmetic.h"
+#include "cpu/kernels/doubles.h"
 
 #define SIGN_BIT (-0x7fffffff - 1)
 

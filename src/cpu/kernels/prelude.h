@@ -8,6 +8,7 @@
 #include "cpu/kernels/gather.h"
 #include "cpu/kernels/integers.h"
 #include "cpu/kernels/team.h"
+#include "emit/kernels/operators.h"
 
 #define HOOK INLINE
 #define PACK(type, name) type name = {0}
@@ -46,35 +47,8 @@
 #define RETURN_WIDENED(array, value)                                                               \
     __builtin_memcpy(array, (vl[]){CONVERT(value, i64)}, sizeof(vl))
 
-INLINE vf v_neg(vf a) {
-    return -a;
-}
-INLINE vf v_add(vf a, vf b) {
-    return a + b;
-}
-INLINE vf v_sub(vf a, vf b) {
-    return a - b;
-}
-INLINE vf v_mul(vf a, vf b) {
-    return a * b;
-}
-INLINE vf v_div(vf a, vf b) {
-    return a / b;
-}
 INLINE vf v_rsqrt(vf a) {
     return 1 / v_sqrt(a);
-}
-INLINE vb v_eq(vf a, vf b) {
-    return a == b;
-}
-INLINE vb v_ne(vf a, vf b) {
-    return a != b;
-}
-INLINE vb v_lt(vf a, vf b) {
-    return a < b;
-}
-INLINE vb v_le(vf a, vf b) {
-    return a <= b;
 }
 INLINE vf v_from_mask(vb a) {
     return v_where(a, v_splat(1), v_splat(0));
@@ -91,15 +65,6 @@ INLINE vf v_round_tf32(vf a) {
 
 INLINE vb b_not(vb a) {
     return ~a;
-}
-INLINE vb b_and(vb a, vb b) {
-    return a & b;
-}
-INLINE vb b_or(vb a, vb b) {
-    return a | b;
-}
-INLINE vb b_xor(vb a, vb b) {
-    return a ^ b;
 }
 INLINE vb b_where(vb condition, vb a, vb b) {
     return (vb)v_where(condition, (vf)a, (vf)b);

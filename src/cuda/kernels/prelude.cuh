@@ -15,6 +15,8 @@ typedef double vd;
 typedef i64 vl;
 typedef mask vb;
 
+#include "emit/kernels/operators.h"
+
 #define PACK(type, name) type name[HOOK_LANES] = {}
 #define EACH_LANE()                                                                                \
     UNROLL                                                                                         \
@@ -169,23 +171,11 @@ INLINE void store_lanes(const V (&pack)[COUNT], T *p, lanes_t live) {
 INLINE vb b_not(vb a) {
     return !a;
 }
-INLINE vb b_and(vb a, vb b) {
-    return a & b;
-}
-INLINE vb b_or(vb a, vb b) {
-    return a | b;
-}
-INLINE vb b_xor(vb a, vb b) {
-    return a ^ b;
-}
 INLINE vb b_where(vb condition, vb a, vb b) {
     return condition ? a : b;
 }
 
 /* The elementary functions are those of CUDA's maths library, as eager's are. */
-INLINE vf v_neg(vf a) {
-    return -a;
-}
 INLINE vf v_abs(vf a) {
     return fabsf(a);
 }
@@ -234,18 +224,6 @@ INLINE vf v_tanh(vf a) {
 INLINE vf v_erf(vf a) {
     return erff(a);
 }
-INLINE vf v_add(vf a, vf b) {
-    return a + b;
-}
-INLINE vf v_sub(vf a, vf b) {
-    return a - b;
-}
-INLINE vf v_mul(vf a, vf b) {
-    return a * b;
-}
-INLINE vf v_div(vf a, vf b) {
-    return a / b;
-}
 INLINE vf v_rem(vf a, vf b) {
     return fmodf(a, b);
 }
@@ -257,18 +235,6 @@ INLINE vf v_max(vf a, vf b) {
 }
 INLINE vf v_min(vf a, vf b) {
     return smaller(a, b);
-}
-INLINE vb v_eq(vf a, vf b) {
-    return a == b;
-}
-INLINE vb v_ne(vf a, vf b) {
-    return a != b;
-}
-INLINE vb v_lt(vf a, vf b) {
-    return a < b;
-}
-INLINE vb v_le(vf a, vf b) {
-    return a <= b;
 }
 INLINE vf v_fma(vf a, vf b, vf c) {
     return fmaf(a, b, c);
