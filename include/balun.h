@@ -18,14 +18,19 @@ typedef enum balun_status {
     BALUN_INVALID,     /* A bad argument or program. */
     BALUN_UNSUPPORTED, /* A valid program that Balun cannot compile. */
     BALUN_NO_MEMORY,
-    BALUN_TOOLCHAIN,    /* The C compiler, NVRTC or the kernel cache is missing or failed. */
+    BALUN_TOOLCHAIN,    /* The C compiler or NVRTC is missing or failed. */
     BALUN_DEVICE,       /* The GPU or its driver is missing or failed. */
     BALUN_INTERNAL,     /* A bug in Balun. */
     BALUN_OUT_OF_RANGE, /* A tensor of indices holds one that is outside its axis. */
+    BALUN_INTERRUPTED,  /* See balun_set_interrupt. */
 } balun_status;
 
 /* Why the latest failing call on this thread failed, and what to do about it. */
 BALUN_API const char *balun_error_message(void);
+
+/* While this thread compiles, it calls `is_wanted` some twenty times a second, and on true kills
+ * its compilers and gives up. Null, the default, never does. */
+BALUN_API void balun_set_interrupt(bool (*is_wanted)(void *context), void *context);
 
 /* ---- Programs: operators under their ATen names, on tensors whose sizes may have names. ---- */
 

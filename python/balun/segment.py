@@ -2,7 +2,9 @@
 
 import json
 import math
+import os
 import threading
+import warnings
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from typing import Any, NamedTuple
@@ -77,7 +79,7 @@ class Segment:
         self.inputs: list[fx.Node] = []
         self.outputs: list[fx.Node] = []
         self.sessions = Sessions()
-        self.lock = threading.Lock()
+        self.locks: dict[int, threading.Lock] = {}  # By process: a fork leaves its holder behind.
 
     @cached_property
     def dispatch(self) -> Callable[..., Any]:
@@ -177,6 +179,8 @@ class Segment:
             session=session,
             frozen=frozen if any(frozen) else None,
         )
+        if '"cache_problem": ' in report:
+            warnings.warn(f"Balun: {json.loads(report)['cache_problem']}", stacklevel=1)
         written = list(zip(shapes, strides, [value.dtype for value in traced], strict=True))
         allocators = tuple(allocator(*buffer, self.device) for buffer in written)
         if not on_cuda and pool.takes(workspace):
@@ -198,7 +202,7 @@ class Segment:
     def prepare(self, key: bytes, switches: int, arguments: tuple[Any, ...]) -> Specialisation:
         """Find or make the specialisation for a call, and tell any recordings of it."""
         sources = any(watcher.sources for watcher in recording.active)
-        with self.lock:
+        with self.locks.setdefault(os.getpid(), threading.Lock()):
             found: Specialisation | None = self.sessions.cache.get(key)
             if found is None or (sources and found.report and not found.has_sources):
                 weights = [x for n, x in zip(self.inputs, arguments, strict=True) if is_frozen(n)]

@@ -118,7 +118,7 @@ PyObject *core_infer(PyObject *Py_UNUSED(module), PyObject *arguments) {
             Py_CLEAR(types);
     }
     arena_release(&request.arena);
-    return status && !PyErr_Occurred() ? raise_failure(status) : types;
+    return status ? raise_failure(status) : types;
 }
 
 static void free_executable(PyObject *capsule) {
@@ -165,13 +165,13 @@ PyObject *core_compile(PyObject *Py_UNUSED(module), PyObject *arguments, PyObjec
     balun_executable *executable = NULL;
     balun_status status = attempt(read_request, &request);
     if (!status) {
-        PyThreadState *thread = PyEval_SaveThread();
+        PyThreadState *thread = leave_python();
         status = balun_compile(request.program, &request.options, &executable);
-        PyEval_RestoreThread(thread);
+        return_to_python(thread);
     }
     arena_release(&request.arena);
     if (status)
-        return PyErr_Occurred() ? NULL : raise_failure(status);
+        return raise_failure(status);
 
     PyObject *capsule = PyCapsule_New(executable, EXECUTABLE_CAPSULE, free_executable);
     if (!capsule) {

@@ -10,8 +10,13 @@
 
 #define EXECUTABLE_CAPSULE "balun_executable"
 
-/* Raises the library's latest failure, and returns null. */
+/* Raises the library's latest failure, unless an exception is pending, and returns null. */
 PyObject *raise_failure(balun_status status);
+
+/* Around work that may compile. The GIL is released, but signal handlers still get to run, and an
+ * exception in one, as from Ctrl-C, interrupts the work. */
+PyThreadState *leave_python(void);
+void return_to_python(PyThreadState *thread);
 
 PyObject *core_infer(PyObject *module, PyObject *arguments);
 PyObject *core_session(PyObject *module, PyObject *arguments);

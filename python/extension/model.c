@@ -121,14 +121,14 @@ PyObject *core_save(PyObject *Py_UNUSED(module), PyObject *arguments) {
     o.output_names =
         o.threads ? array_from(outputs, sizeof(char *), to_string, &output_count) : NULL;
     if (o.output_names) {
-        PyThreadState *thread = PyEval_SaveThread();
+        PyThreadState *thread = leave_python();
         balun_program *program;
         balun_status status = balun_program_parse(text, &program);
         const bool named = status || balun_program_output_count(program) == output_count;
         if (!status && named)
             status = balun_model_save(program, &o, folder);
         balun_program_free(program);
-        PyEval_RestoreThread(thread);
+        return_to_python(thread);
         result = !named   ? PyErr_Format(PyExc_ValueError, "expected a name for each output")
                  : status ? raise_failure(status)
                           : Py_NewRef(Py_None);
@@ -150,9 +150,9 @@ PyObject *core_load(PyObject *Py_UNUSED(module), PyObject *arguments) {
         return NULL;
     const balun_load_options options = {cuda ? BALUN_CUDA : BALUN_CPU, index, recompile};
     balun_model *model;
-    PyThreadState *thread = PyEval_SaveThread();
+    PyThreadState *thread = leave_python();
     const balun_status status = balun_model_load(folder, &options, &model);
-    PyEval_RestoreThread(thread);
+    return_to_python(thread);
     if (status)
         return raise_failure(status);
     PyObject *capsule = PyCapsule_New(model, MODEL_CAPSULE, free_model);
@@ -184,12 +184,12 @@ PyObject *core_run_model(PyObject *Py_UNUSED(module), PyObject *arguments) {
     else if (inputs && !(outputs = PyMem_Calloc((size_t)output_count, sizeof *outputs)))
         PyErr_NoMemory();
     if (outputs) {
-        PyThreadState *thread = PyEval_SaveThread();
+        PyThreadState *thread = leave_python();
         const balun_status status =
             written == Py_None
                 ? balun_model_prepare(model, inputs, input_count, outputs, output_count)
                 : balun_model_run(model, inputs, input_count, outputs, output_count, stream);
-        PyEval_RestoreThread(thread);
+        return_to_python(thread);
         result = status ? raise_failure(status)
                         : list_from(outputs, sizeof *outputs, from_tensor, output_count);
     }

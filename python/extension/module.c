@@ -12,7 +12,25 @@ PyObject *raise_failure(balun_status status) {
                      : status == BALUN_UNSUPPORTED  ? unsupported_type
                      : status == BALUN_OUT_OF_RANGE ? out_of_range_type
                                                     : error_type;
-    return PyErr_Format(type, "%s", balun_error_message());
+    return PyErr_Occurred() ? NULL : PyErr_Format(type, "%s", balun_error_message());
+}
+
+static bool signal_handler_raises(void *thread) {
+    PyEval_RestoreThread(thread);
+    const bool raised = PyErr_Occurred() || PyErr_CheckSignals();
+    PyEval_SaveThread();
+    return raised;
+}
+
+PyThreadState *leave_python(void) {
+    PyThreadState *thread = PyEval_SaveThread();
+    balun_set_interrupt(signal_handler_raises, thread);
+    return thread;
+}
+
+void return_to_python(PyThreadState *thread) {
+    balun_set_interrupt(NULL, NULL);
+    PyEval_RestoreThread(thread);
 }
 
 /* Only pages that lie wholly inside the block are advised. A refusal costs only speed. */

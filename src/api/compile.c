@@ -1,6 +1,7 @@
 /* The way through the compiler: lower, verify, rewrite, then plan, emit and load. */
 #include "api/handles.h"
 #include "api/neighbour.h"
+#include "base/interrupt.h"
 #include "cpu/cpu.h"
 #include "cuda/cuda.h"
 #include "ir/inspect.h"
@@ -9,7 +10,6 @@
 
 #include <stdlib.h>
 #include <string.h>
-#include <time.h>
 
 _Static_assert((int)BALUN_MAX_RANK == (int)MAX_RANK, "a balun_type holds any shape");
 
@@ -117,12 +117,6 @@ static void generate_code(balun_executable *executable, Graph *graph,
     if (compiled->workspace_bytes)
         executable->description.workspace_bytes =
             (size_t)compiled->workspace_bytes + TEMPORARY_ALIGNMENT;
-}
-
-static double seconds_now(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
 }
 
 static void compile(void *context) {

@@ -55,10 +55,14 @@ static void try_neighbour(void *context) {
     pass_on(balun_expect(neighbour->program, &options));
 }
 
+static bool serves(Neighbour *neighbour) {
+    return !pass_on_if_fatal(attempt(try_neighbour, neighbour));
+}
+
 /* A program may refuse larger sizes, or any others. That costs only a later compile. */
 void expect_neighbour(const balun_program *program, const balun_options *options,
                       const Graph *graph) {
     for (int i = 0; i < COUNT_OF(distances); i++)
-        if (attempt(try_neighbour, &(Neighbour){program, options, graph, distances[i]}))
-            attempt(try_neighbour, &(Neighbour){program, options, graph, -distances[i]});
+        if (!serves(&(Neighbour){program, options, graph, distances[i]}))
+            serves(&(Neighbour){program, options, graph, -distances[i]});
 }

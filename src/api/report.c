@@ -57,6 +57,8 @@ const char *report_json(Arena *arena, const Program *program, const balun_option
              ", \"workspace_bytes\": %lld, \"binaries_compiled\": %d, \"binaries_cached\": %d",
              (long long)compiled->workspace_bytes, compiled->binaries_compiled,
              compiled->binaries_cached);
+    if (compiled->cache_problem)
+        add_field(&json, ", ", "cache_problem", compiled->cache_problem);
     text_add(&json, ", \"compile_seconds\": ");
     real_print(seconds, &json);
     text_add(&json, ", \"notes\": [");

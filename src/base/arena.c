@@ -1,6 +1,7 @@
 #include "base/arena.h"
 
 #include "base/failure.h"
+#include "base/interrupt.h"
 
 #include <limits.h>
 #include <stdalign.h>
@@ -42,6 +43,8 @@ static void *try_alloc(Arena *arena, size_t bytes) {
 void *arena_alloc(Arena *arena, size_t count, size_t size) {
     size_t bytes;
     const bool too_large = __builtin_mul_overflow(count, size, &bytes) || bytes > SIZE_MAX / 2;
+    if (!arena->blocks || arena->blocks->capacity - arena->used < bytes)
+        check_interrupt();
     void *memory = too_large ? NULL : try_alloc(arena, bytes);
     if (!memory)
         fail(BALUN_NO_MEMORY, "out of memory: could not allocate %zu x %zu bytes", count, size);

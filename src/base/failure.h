@@ -22,6 +22,12 @@ static inline void pass_on(balun_status status) {
         fail(status, "%s", balun_error_message());
 }
 
+/* For a caller that can do without an inner attempt: these two say nothing about what it tried. */
+static inline balun_status pass_on_if_fatal(balun_status status) {
+    pass_on(status == BALUN_NO_MEMORY || status == BALUN_INTERRUPTED ? status : BALUN_OK);
+    return status;
+}
+
 /* States an invariant of Balun's own, without aborting the host when it is broken. */
 #define REQUIRE(condition)                                                                         \
     ((condition)                                                                                   \

@@ -1,8 +1,9 @@
-/* Runs the system's C compiler: $CC, split at blanks, or else cc. No shell is involved. */
+/* Runs the system's C compiler: $CC or else cc. No shell is involved: $CC is split at blanks,
+ * but for those in the compiler's own path. */
 #ifndef BALUN_CPU_COMPILER_H
 #define BALUN_CPU_COMPILER_H
 
-#include "base/arena.h"
+#include "base/files.h"
 
 typedef struct Compiler {
     LIST(const char *) command; /* With every flag but the files. */
@@ -12,7 +13,7 @@ typedef struct Compiler {
 /* `instruction_set` is a value for -march. Fails, naming the remedy, if nothing can be run. */
 Compiler compiler_find(Arena *arena, const char *instruction_set);
 
-/* Builds `source` as a shared library at `path`. */
-void compiler_build(const Compiler *compiler, Arena *arena, const char *source, const char *path);
+/* Builds `source` as a shared library. */
+Bytes compiler_build(const Compiler *compiler, Arena *arena, const char *source);
 
 #endif

@@ -2,11 +2,11 @@
 #include "cpu/cpu.h"
 
 #include "cpu/compiler.h"
+#include "cpu/library.h"
 #include "cpu/schedule.h"
 #include "cpu/threads.h"
 #include "cpu/turns.h"
 
-#include <dlfcn.h>
 #include <limits.h>
 #include <stdlib.h>
 #include <string.h>
@@ -38,26 +38,13 @@ static const char *open_toolchain(Backend *backend, Arena *arena) {
     return cpu->compiler.identity;
 }
 
-static void compile(const Backend *backend, Arena *arena, const char *source, const char *path) {
-    compiler_build(&((const CpuBackend *)backend)->compiler, arena, source, path);
+static Bytes compile(const Backend *backend, Arena *arena, const char *source) {
+    return compiler_build(&((const CpuBackend *)backend)->compiler, arena, source);
 }
 
-static void close_library(void *library) {
-    dlclose(library);
-}
-
-static void *load(Backend *backend, Arena *arena, const Launch *launch, const char *path) {
+static void *load(Backend *backend, Arena *arena, const Launch *launch, Bytes binary) {
     (void)backend, (void)launch;
-    void *library = dlopen(path, RTLD_NOW | RTLD_LOCAL);
-    if (library)
-        arena_defer(arena, close_library, library);
-    void *entry = library ? dlsym(library, "balun_kernel") : NULL;
-    if (!entry)
-        fail(BALUN_TOOLCHAIN,
-             "cannot load a compiled kernel (%s); set BALUN_CACHE_DIR to a new folder on a file "
-             "system that allows programs to run",
-             dlerror());
-    return entry;
+    return library_load(arena, binary);
 }
 
 static void run(Backend *backend, const Step *steps, int count, char *const *buffers,

@@ -53,6 +53,7 @@ static struct {
 } openmp;
 
 static atomic_bool sharing_openmp;
+static bool forked;
 static atomic_int chosen_count;
 static int default_count, processors_at_start;
 static _Thread_local Meeting *my_barrier;
@@ -162,7 +163,7 @@ void threads_run(const Sequence *sequence) {
     job.claimed = memset(claimed, 0, sizeof claimed);
     if (job.size > 1)
         job.spins = job.size <= processors_at_start ? PATIENT_SPINS : CROWDED_SPINS;
-    if (job.size > 1 && sharing_openmp) {
+    if (job.size > 1 && sharing_openmp && !forked) {
         openmp.parallel(take_part_in_openmp, &job, 0, 0);
     } else if (job.size > 1 && !atomic_exchange(&pool.busy, true)) {
         run_in_pool(&job);
@@ -177,9 +178,14 @@ int processor_count(void) {
     return sched_getaffinity(0, sizeof allowed, &allowed) ? 1 : CPU_COUNT(&allowed);
 }
 
-/* A child of fork has none of the workers. */
+/* A child of fork has none of the workers. GCC's OpenMP would wait for its own for ever. */
 static void forget_workers(void) {
     memset(&pool, 0, sizeof pool);
+    forked = true;
+}
+
+__attribute__((constructor)) static void watch_forks(void) {
+    pthread_atfork(NULL, NULL, forget_workers);
 }
 
 static void read_defaults(void) {
@@ -187,13 +193,12 @@ static void read_defaults(void) {
     const long asked = setting ? strtol(setting, NULL, 10) : 0;
     processors_at_start = processor_count();
     default_count = (int)min_of(asked > 0 ? asked : processors_at_start, MOST_THREADS);
-    pthread_atfork(NULL, NULL, forget_workers);
 }
 
 int threads_available(void) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, read_defaults);
-    const int chosen = sharing_openmp ? openmp.most() : chosen_count;
+    const int chosen = sharing_openmp ? (int)min_of(openmp.most(), MOST_THREADS) : chosen_count;
     return chosen ? chosen : default_count;
 }
 

@@ -1,14 +1,13 @@
 /* The CUDA back end: finds the device, and loads and runs kernels in its primary context. */
 #include "cuda/cuda.h"
 
+#include "base/lock.h"
 #include "cuda/driver.h"
 #include "cuda/gpus.h"
 #include "cuda/launch.h"
 #include "cuda/nvrtc.h"
 #include "cuda/schedule.h"
 
-#include <errno.h>
-#include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -31,11 +30,12 @@ typedef struct CudaBackend {
  * captured, when its executable is dropped. Each is loaded once for each device. */
 typedef struct Loaded {
     void *context;
-    const char *path;
-    void *function;
+    Bytes binary;
+    int shared_bytes;
+    void *module, *function;
 } Loaded;
 
-static pthread_mutex_t loaded_lock = PTHREAD_MUTEX_INITIALIZER;
+static Lock loaded_lock;
 static Arena loaded_arena;
 static LIST(Loaded) loaded;
 
@@ -60,53 +60,55 @@ static const char *open_toolchain(Backend *backend, Arena *arena) {
     return nvrtc_identity(cuda->nvrtc);
 }
 
-static void compile(const Backend *backend, Arena *arena, const char *source, const char *path) {
-    nvrtc_compile(((const CudaBackend *)backend)->nvrtc, arena, source, path);
+static Bytes compile(const Backend *backend, Arena *arena, const char *source) {
+    return nvrtc_compile(((const CudaBackend *)backend)->nvrtc, arena, source).binary;
 }
 
-typedef struct Loading {
-    Loaded kernel;
-    int shared_bytes;
-} Loading;
-
+/* Each step is recorded before the next can fail, so that trying again loads nothing twice. */
 static void find_or_load(void *context) {
-    Loading *loading = context;
-    Loaded *kernel = &loading->kernel;
-    for (int i = 0; i < loaded.count; i++) {
-        if (loaded.items[i].context == kernel->context &&
-            !strcmp(loaded.items[i].path, kernel->path)) {
-            kernel->function = loaded.items[i].function;
-            return;
-        }
-    }
+    Loaded *wanted = context;
+    const Bytes binary = wanted->binary;
+    int at = 0;
+    while (at < loaded.count &&
+           (loaded.items[at].context != wanted->context ||
+            loaded.items[at].binary.length != binary.length ||
+            memcmp(loaded.items[at].binary.data, binary.data, binary.length) != 0))
+        at++;
+    if (at == loaded.count)
+        PUSH(&loaded_arena, loaded,
+             (Loaded){wanted->context,
+                      {arena_copy(&loaded_arena, binary.data, binary.length), binary.length}});
+    Loaded *kernel = &loaded.items[at];
     const Driver *driver = cuda_driver();
-    Text image = {.arena = arena_scratch(&loaded_arena)};
-    if (!text_add_file(&image, kernel->path))
-        fail(BALUN_TOOLCHAIN, "cannot read %s: %s", kernel->path, strerror(errno));
-    void *module;
-    cuda_check(driver->cuModuleLoadData(&module, image.chars), "load a kernel");
-    cuda_check(driver->cuModuleGetFunction(&kernel->function, module, "balun_kernel"),
-               "find a kernel");
-    cuda_check(
-        driver->cuFuncSetAttribute(kernel->function, DYNAMIC_SHARED_BYTES, loading->shared_bytes),
-        "give a kernel its shared memory");
-    kernel->path = formatted(&loaded_arena, "%s", kernel->path);
-    PUSH(&loaded_arena, loaded, *kernel);
+    void *module, *function;
+    if (!kernel->module) {
+        cuda_check(driver->cuModuleLoadData(&module, kernel->binary.data), "load a kernel");
+        kernel->module = module;
+    }
+    if (!kernel->function || kernel->shared_bytes < wanted->shared_bytes) {
+        cuda_check(driver->cuModuleGetFunction(&function, kernel->module, "balun_kernel"),
+                   "find a kernel");
+        cuda_check(driver->cuFuncSetAttribute(function, DYNAMIC_SHARED_BYTES, wanted->shared_bytes),
+                   "give a kernel its shared memory");
+        kernel->function = function;
+        kernel->shared_bytes = wanted->shared_bytes;
+    }
+    wanted->function = kernel->function;
 }
 
 static void load_under_lock(void *context) {
-    pthread_mutex_lock(&loaded_lock);
+    lock_take(&loaded_lock);
     const balun_status status = attempt(find_or_load, context);
-    pthread_mutex_unlock(&loaded_lock);
+    lock_give(&loaded_lock);
     pass_on(status);
 }
 
-static void *load(Backend *backend, Arena *arena, const Launch *launch, const char *path) {
+static void *load(Backend *backend, Arena *arena, const Launch *launch, Bytes binary) {
     (void)arena;
     const CudaBackend *cuda = (CudaBackend *)backend;
-    Loading loading = {{cuda->context, path, NULL}, (int)launch->geometry[SHARED_BYTES]};
-    on_device(cuda, load_under_lock, &loading);
-    return loading.kernel.function;
+    Loaded wanted = {cuda->context, binary, (int)launch->geometry[SHARED_BYTES]};
+    on_device(cuda, load_under_lock, &wanted);
+    return wanted.function;
 }
 
 static void run(Backend *backend, const Step *steps, int count, char *const *buffers,

@@ -3,12 +3,10 @@
 #include "cuda/driver.h"
 
 #include <dlfcn.h>
-#include <errno.h>
-#include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
 
 enum { OPTIONS = 5 };
+enum { OUT_OF_MEMORY = 1 }; /* nvrtcResult */
 
 struct Nvrtc {
     int (*nvrtcVersion)(int *major, int *minor);
@@ -90,16 +88,17 @@ static void destroy_program(void *handle) {
 
 static void check(const Nvrtc *nvrtc, int result, const char *log) {
     if (result)
-        fail(BALUN_TOOLCHAIN, "NVRTC could not compile a kernel (%s): %s",
-             nvrtc->nvrtcGetErrorString(result), log);
+        fail(result == OUT_OF_MEMORY ? BALUN_NO_MEMORY : BALUN_TOOLCHAIN,
+             "NVRTC could not compile a kernel (%s): %s", nvrtc->nvrtcGetErrorString(result), log);
 }
 
-const char *nvrtc_compile(const Nvrtc *nvrtc, Arena *arena, const char *source, const char *path) {
-    Compilation *compilation = NEW(arena, Compilation);
+Cubin nvrtc_compile(const Nvrtc *nvrtc, Arena *arena, const char *source) {
+    Arena *compiling = arena_child(arena);
+    Compilation *compilation = NEW(compiling, Compilation);
     compilation->nvrtc = nvrtc;
     check(nvrtc,
           nvrtc->nvrtcCreateProgram(&compilation->program, source, "balun.cu", 0, NULL, NULL), "");
-    arena_defer(arena, destroy_program, compilation);
+    arena_defer(compiling, destroy_program, compilation);
     void *program = compilation->program;
 
     const int result = nvrtc->nvrtcCompileProgram(program, OPTIONS, nvrtc->options);
@@ -112,9 +111,6 @@ const char *nvrtc_compile(const Nvrtc *nvrtc, Arena *arena, const char *source, 
     check(nvrtc, nvrtc->nvrtcGetCUBINSize(program, &size), "");
     char *cubin = NEW_ARRAY(arena, char, size);
     check(nvrtc, nvrtc->nvrtcGetCUBIN(program, cubin), "");
-    FILE *file = fopen(path, "wbe");
-    const bool written = file && fwrite(cubin, 1, size, file) == size;
-    if (!file || fclose(file) || !written)
-        fail(BALUN_TOOLCHAIN, "cannot write %s: %s", path, strerror(errno));
-    return log;
+    arena_release(compiling);
+    return (Cubin){{cubin, size}, log};
 }

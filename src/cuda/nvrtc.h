@@ -2,6 +2,7 @@
 #ifndef BALUN_CUDA_NVRTC_H
 #define BALUN_CUDA_NVRTC_H
 
+#include "base/files.h"
 #include "base/text.h"
 
 typedef struct Nvrtc Nvrtc;
@@ -13,7 +14,11 @@ const Nvrtc *nvrtc_open(Arena *arena, int driver_version, const char *architectu
 /* Its version and options. */
 const char *nvrtc_identity(const Nvrtc *nvrtc);
 
-/* Writes a cubin to `path`, and returns what the compiler said, with its report of resources. */
-const char *nvrtc_compile(const Nvrtc *nvrtc, Arena *arena, const char *source, const char *path);
+typedef struct Cubin {
+    Bytes binary;
+    const char *log; /* What the compiler said, with its report of resources. */
+} Cubin;
+
+Cubin nvrtc_compile(const Nvrtc *nvrtc, Arena *arena, const char *source);
 
 #endif

@@ -2,6 +2,7 @@
 #ifndef BALUN_EMIT_BACKEND_H
 #define BALUN_EMIT_BACKEND_H
 
+#include "base/files.h"
 #include "emit/emit.h"
 
 typedef struct Backend Backend;
@@ -41,11 +42,11 @@ struct Backend {
      * source that decides the binary: compiler, version, flags, target. */
     const char *(*open_toolchain)(Backend *backend, Arena *arena);
 
-    /* Writes the binary to `path`. Runs on several threads at once, each with its own arena. */
-    void (*compile)(const Backend *backend, Arena *arena, const char *source, const char *path);
+    /* Runs on several threads at once, each with its own arena. */
+    Bytes (*compile)(const Backend *backend, Arena *arena, const char *source);
 
-    /* The entry point in a binary, which has other bytes after it. `arena` owns the handles. */
-    void *(*load)(Backend *backend, Arena *arena, const Launch *launch, const char *path);
+    /* The entry point in a binary, which need not outlast the call. `arena` owns the handles. */
+    void *(*load)(Backend *backend, Arena *arena, const Launch *launch, Bytes binary);
 
     /* Runs or enqueues steps. An operand is at buffers[buffer] + offset. Re-entrant.
      * Steps that take turns on bands come in one call. */

@@ -206,7 +206,8 @@ static void run(void *context) {
             backend->copy(backend, pointers[given.place], given.tensor->data, given.bytes,
                           call->stream);
     }
-    call->holds_state = model->has_state && !pthread_mutex_lock(&model->state_lock);
+    if ((call->holds_state = model->has_state))
+        lock_take(&model->state_lock);
     executable_run(compiled, 0, compiled->step_count, pointers, pointers + compiled->input_count,
                    workspace->memory, call->stream);
     for (int i = 0; bytes > temporaries && i < count; i++) {
@@ -220,7 +221,7 @@ static void run(void *context) {
 static balun_status called(void (*body)(void *), ModelCall call) {
     const balun_status status = attempt(body, &call);
     if (call.holds_state)
-        pthread_mutex_unlock(&call.model->state_lock);
+        lock_give(&call.model->state_lock);
     if (call.workspace)
         workspace_release(call.model, call.workspace);
     if (call.variant)

@@ -16,20 +16,15 @@ static _Noreturn void fail_to(const char *action, const char *name) {
          strerror(errno));
 }
 
-static void close_folder(void *folder) {
-    close(((Folder *)folder)->descriptor);
-}
-
 const Folder *folder_open(Arena *arena, const char *path) {
     Folder *folder = NEW(arena, Folder);
     char absolute[PATH_MAX];
     if (!realpath(path, absolute))
         fail_to("open", "the folder");
     folder->path = formatted(arena, "%s", absolute);
-    folder->descriptor = open(absolute, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    folder->descriptor = file_kept(arena, open(absolute, O_RDONLY | O_DIRECTORY | O_CLOEXEC));
     if (folder->descriptor < 0)
         fail_to("open", "the folder");
-    arena_defer(arena, close_folder, folder);
     return folder;
 }
 
@@ -64,16 +59,27 @@ static int is_listed(const struct dirent *entry) {
     return strcmp(entry->d_name, ".") != 0 && strcmp(entry->d_name, "..") != 0;
 }
 
-Names folder_list(Arena *arena, const Folder *folder, const char *name) {
-    Names names = {0};
+typedef struct Listing {
     struct dirent **entries;
-    const int count = scandirat(folder->descriptor, name, &entries, is_listed, alphasort);
-    if (count >= 0)
-        arena_defer(arena, free, entries);
-    for (int i = 0; i < count; i++) {
-        arena_defer(arena, free, entries[i]);
-        PUSH(arena, names, entries[i]->d_name);
-    }
+    int count;
+} Listing;
+
+static void free_listing(void *context) {
+    const Listing *listing = context;
+    for (int i = 0; i < listing->count; i++)
+        free(listing->entries[i]);
+    free((void *)listing->entries);
+}
+
+Names folder_list(Arena *arena, const Folder *folder, const char *name) {
+    Listing *listing = NEW(arena, Listing);
+    listing->count = scandirat(folder->descriptor, name, &listing->entries, is_listed, alphasort);
+    if (listing->count < 0 && errno != ENOENT && errno != ENOTDIR)
+        fail_to("list", name);
+    arena_defer(arena, free_listing, listing);
+    Names names = {0};
+    for (int i = 0; i < listing->count; i++)
+        PUSH(arena, names, listing->entries[i]->d_name);
     return names;
 }
 
@@ -87,13 +93,8 @@ void folder_write(const Folder *folder, const char *name, const Bytes *pieces, i
     const int file =
         openat(folder->descriptor, name, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
     bool written = file >= 0;
-    for (const Bytes *piece = pieces; written && piece < pieces + count; piece++) {
-        for (size_t done = 0; written && done < piece->length;) {
-            const ssize_t more = write(file, piece->data + done, piece->length - done);
-            written = more >= 0 || errno == EINTR;
-            done += more > 0 ? (size_t)more : 0;
-        }
-    }
+    for (int i = 0; written && i < count; i++)
+        written = file_write(file, pieces[i]);
     if (file < 0 || close(file) || !written)
         fail_to("write", name);
 }

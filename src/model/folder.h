@@ -3,6 +3,7 @@
 #ifndef BALUN_MODEL_FOLDER_H
 #define BALUN_MODEL_FOLDER_H
 
+#include "base/files.h"
 #include "base/text.h"
 
 #include <stdio.h>
@@ -11,11 +12,6 @@ typedef struct Folder {
     const char *path; /* Absolute. */
     int descriptor;
 } Folder;
-
-typedef struct Bytes {
-    const char *data;
-    size_t length;
-} Bytes;
 
 /* The arena owns what these open and map. */
 const Folder *folder_open(Arena *arena, const char *path);

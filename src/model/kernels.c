@@ -7,7 +7,6 @@
 #include "model/checksum.h"
 #include "runtime/cache.h"
 
-#include <errno.h>
 #include <inttypes.h>
 #include <string.h>
 
@@ -51,16 +50,12 @@ static void put_source(Text *index, const Source *source) {
 /* Returns its checksum. */
 static uint64_t add_binary(Arena *arena, Shipments *files, const char *target,
                            const Binary *binary) {
-    Text entry = {.arena = arena_scratch(arena)};
-    if (!text_add_file(&entry, binary->path) || entry.length < binary->trailer_bytes)
-        fail(BALUN_TOOLCHAIN, "cannot read %s: %s", binary->path, strerror(errno));
-    const size_t length = entry.length - binary->trailer_bytes;
-    const uint64_t sum = checksum(entry.chars, length);
+    const uint64_t sum = checksum(binary->bytes.data, binary->bytes.length);
     const char *name = binary_name(arena, target, sum);
     for (int i = 0; i < files->count; i++)
         if (!strcmp(files->items[i].name, name))
             return sum;
-    PUSH(arena, *files, (Shipment){name, {arena_copy(arena, entry.chars, length), length}});
+    PUSH(arena, *files, (Shipment){name, binary->bytes});
     return sum;
 }
 
@@ -69,8 +64,7 @@ void kernels_pack(Arena *arena, Shipments *files, Session *session, Backend *bac
     LIST(Binary) binaries = {0};
     for (const Shared *shared = session->routines; shared; shared = shared->next)
         PUSH(arena, binaries, (Binary){source_text(arena, &((const Routine *)shared)->source)});
-    if (binaries.count)
-        cache_provide(arena, backend, binaries.items, binaries.count);
+    cache_provide(arena, backend, binaries.items, binaries.count);
 
     Text index = {.arena = arena};
     put(&index, fingerprint(backend->target));
@@ -95,7 +89,7 @@ void kernels_pack(Arena *arena, Shipments *files, Session *session, Backend *bac
 
 typedef struct Shipped {
     Source source;
-    uint64_t checksum;
+    Bytes binary;
 } Shipped;
 
 /* One target's kernels. */
@@ -175,12 +169,11 @@ static void read_target(void *context) {
     if (reading->rating <= reading->rating_to_beat)
         return;
     for (int64_t left = take(reading, 0, INT32_MAX); left; left--) {
-        Shipped routine = {.checksum = (uint64_t)take_any(reading)};
-        routine.source = take_source(reading);
-        const char *name = binary_name(arena, reading->target, routine.checksum);
-        const Bytes binary =
-            folder_map(arena_scratch(arena), reading->folder, name, MOST_FILE_BYTES);
-        if (checksum(binary.data, binary.length) != routine.checksum)
+        const uint64_t wanted = (uint64_t)take_any(reading);
+        Shipped routine = {take_source(reading)};
+        const char *name = binary_name(arena, reading->target, wanted);
+        routine.binary = folder_map(arena, reading->folder, name, MOST_FILE_BYTES);
+        if (checksum(routine.binary.data, routine.binary.length) != wanted)
             fail(BALUN_INVALID, "%s is damaged", name);
         PUSH(arena, reading->routines, routine);
     }
@@ -193,18 +186,15 @@ Seeding kernels_seed(Arena *arena, const Folder *folder, const Backend *backend,
     Reading best = {0};
     for (int i = 0; i < targets.count; i++) {
         Reading reading = {passing, folder, backend, targets.items[i], best.rating};
-        if (attempt(read_target, &reading))
+        if (pass_on_if_fatal(attempt(read_target, &reading)))
             text_add(&problems, "; those for %.32s are of no use, as %s", reading.target,
                      balun_error_message());
         else if (reading.rating > best.rating)
             best = reading;
     }
-    for (int i = 0; i < best.routines.count; i++) {
-        Routine *routine = session_add_routine(session, &best.routines.items[i].source);
-        routine->path =
-            formatted(&routine->shared.arena, "%s/%s", folder->path,
-                      binary_name(passing, best.target, best.routines.items[i].checksum));
-    }
+    for (int i = 0; i < best.routines.count; i++)
+        routine_set_binary(session_add_routine(session, &best.routines.items[i].source),
+                           best.routines.items[i].binary);
     arena_release(passing);
     return (Seeding){best.rating ? arena_copy(arena, &best.processor, sizeof(Processor)) : NULL,
                      text_string(&problems)};

@@ -63,9 +63,6 @@ static void load(void *context) {
     balun_model *model = *loading->result = calloc(1, sizeof *model);
     if (!model)
         fail(BALUN_NO_MEMORY, "out of memory");
-    pthread_mutex_init(&model->lock, NULL);
-    pthread_mutex_init(&model->compile_lock, NULL);
-    pthread_mutex_init(&model->state_lock, NULL);
 
     Arena *arena = &model->arena;
     const Folder *folder = folder_open(arena, loading->path);
@@ -105,9 +102,6 @@ void balun_model_free(balun_model *model) {
         return;
     model_forget(model);
     arena_release(&model->arena);
-    pthread_mutex_destroy(&model->lock);
-    pthread_mutex_destroy(&model->compile_lock);
-    pthread_mutex_destroy(&model->state_lock);
     free(model);
 }
 

@@ -5,6 +5,8 @@
 #include "api/handles.h"
 #include "model/kernels.h"
 
+#include <pthread.h>
+
 /* The model compiled for one set of sizes. */
 typedef struct Variant {
     struct Variant *next;
@@ -32,16 +34,16 @@ struct balun_model {
     void **resident; /* By slot: where its weight is on the device. */
     bool has_state;  /* Whether runs update a weight, and so must take turns. */
 
-    pthread_mutex_t compile_lock;
+    Lock compile_lock;
     balun_options options; /* Their session has the folder's kernels. */
     Seeding seeding;
     Session *own_session; /* For sizes at which those cannot be loaded. */
 
-    pthread_mutex_t lock; /* Of the two lists. */
-    Variant *variants;    /* The latest used first. */
+    Lock lock;         /* Of the two lists. */
+    Variant *variants; /* The latest used first. */
     Workspace *idle;
 
-    pthread_mutex_t state_lock;
+    Lock state_lock;
 };
 
 /* Finds or compiles one. It stays until variant_release. */

@@ -24,7 +24,7 @@ static void free_variant(Variant *variant) {
 }
 
 static Variant *take_known(balun_model *model, const int64_t *sizes) {
-    pthread_mutex_lock(&model->lock);
+    lock_take(&model->lock);
     Variant **link = &model->variants;
     while (*link && memcmp((*link)->sizes, sizes, sizeof(*link)->sizes) != 0)
         link = &(*link)->next;
@@ -35,13 +35,13 @@ static Variant *take_known(balun_model *model, const int64_t *sizes) {
         found->next = model->variants;
         model->variants = found;
     }
-    pthread_mutex_unlock(&model->lock);
+    lock_give(&model->lock);
     return found;
 }
 
 /* Drops the longest unused, if there are too many. */
 static void add_variant(balun_model *model, Variant *variant) {
-    pthread_mutex_lock(&model->lock);
+    lock_take(&model->lock);
     variant->next = model->variants;
     model->variants = variant;
     Variant **oldest = NULL, *dropped = NULL;
@@ -52,7 +52,7 @@ static void add_variant(balun_model *model, Variant *variant) {
         dropped = *oldest;
         *oldest = dropped->next;
     }
-    pthread_mutex_unlock(&model->lock);
+    lock_give(&model->lock);
     free_variant(dropped);
 }
 
@@ -72,11 +72,11 @@ static balun_executable *compiled_for(balun_model *model, const int64_t *sizes) 
         pass_on(status);
         return executable;
     }
-    /* The system may refuse the folder's binaries, as on a disk that is mounted noexec. */
+    /* The system may refuse the folder's binaries, as one with an older C library does. */
     char first[MESSAGE_CAPACITY];
     snprintf(first, sizeof first, "%s", balun_error_message());
     options.session = model->own_session;
-    if (balun_compile(stored->program, &options, &executable))
+    if (pass_on_if_fatal(balun_compile(stored->program, &options, &executable)))
         fail(status, "the model's kernels for %s do not serve these sizes, or cannot be loaded: %s",
              stored->signature.kernels, first);
     return executable;
@@ -103,9 +103,9 @@ Variant *variant_acquire(balun_model *model, const int64_t *sizes) {
     Request request = {model, sizes, take_known(model, sizes)};
     if (request.variant)
         return request.variant;
-    pthread_mutex_lock(&model->compile_lock);
+    lock_take(&model->compile_lock);
     const balun_status status = attempt(find_or_compile, &request);
-    pthread_mutex_unlock(&model->compile_lock);
+    lock_give(&model->compile_lock);
     if (status)
         free_variant(request.variant);
     pass_on(status);
@@ -113,9 +113,9 @@ Variant *variant_acquire(balun_model *model, const int64_t *sizes) {
 }
 
 void variant_release(balun_model *model, Variant *variant) {
-    pthread_mutex_lock(&model->lock);
+    lock_take(&model->lock);
     variant->users--;
-    pthread_mutex_unlock(&model->lock);
+    lock_give(&model->lock);
 }
 
 static bool serves(const balun_model *model, const Workspace *workspace, const void *stream) {
@@ -125,14 +125,14 @@ static bool serves(const balun_model *model, const Workspace *workspace, const v
 }
 
 Workspace *workspace_acquire(balun_model *model, void *stream) {
-    pthread_mutex_lock(&model->lock);
+    lock_take(&model->lock);
     Workspace **link = &model->idle;
     while (*link && !serves(model, *link, stream))
         link = &(*link)->next;
     Workspace *found = *link;
     if (found)
         *link = found->next;
-    pthread_mutex_unlock(&model->lock);
+    lock_give(&model->lock);
     if (found)
         return found;
     const int pointers = model->stored->slot_count + model->stored->signature.output_count;
@@ -154,10 +154,10 @@ void workspace_reserve(const balun_model *model, Workspace *workspace, size_t by
 }
 
 void workspace_release(balun_model *model, Workspace *workspace) {
-    pthread_mutex_lock(&model->lock);
+    lock_take(&model->lock);
     workspace->next = model->idle;
     model->idle = workspace;
-    pthread_mutex_unlock(&model->lock);
+    lock_give(&model->lock);
 }
 
 void model_forget(balun_model *model) {

@@ -6,12 +6,16 @@
 
 typedef struct Binary {
     const char *source;
-    const char *path;     /* Set by cache_provide. */
-    bool compiled;        /* Now, rather than found. */
-    size_t trailer_bytes; /* What follows the binary in that file. */
+    Bytes bytes; /* Set by cache_provide. */
 } Binary;
 
-/* Finds each binary in the cache, compiling the missing ones in parallel. */
-void cache_provide(Arena *arena, Backend *backend, Binary *binaries, int count);
+typedef struct Provision {
+    int compiled;        /* Now, rather than found. */
+    const char *problem; /* Why some of those could not be kept, or null. */
+} Provision;
+
+/* Finds each binary in the cache, compiling the missing ones in parallel. A cache that cannot be
+ * read, written or trusted costs only time. */
+Provision cache_provide(Arena *arena, Backend *backend, Binary *binaries, int count);
 
 #endif

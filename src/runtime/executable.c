@@ -47,8 +47,10 @@ static Step *load_steps(const Loading *loading) {
     Backend *backend = executable->backend;
     const int count = schedule->sources.count;
     Routine **routines = session_match(loading->session, schedule);
-    executable->binaries_compiled = routines_build(passing, backend, routines, count);
-    executable->binaries_cached = count - executable->binaries_compiled;
+    const Provision provision = routines_build(passing, backend, routines, count);
+    executable->binaries_compiled = provision.compiled;
+    executable->binaries_cached = count - provision.compiled;
+    executable->cache_problem = provision.problem ? copy_string(arena, provision.problem) : NULL;
 
     Step *steps = NEW_ARRAY(arena, Step, schedule->launches.count);
     const int64_t **sizes = NEW_ARRAY(passing, const int64_t *, count);
@@ -72,7 +74,7 @@ static Step *load_steps(const Loading *loading) {
             arena_copy(arena, launch->operands, (size_t)launch->operand_count * sizeof(Operand));
         if (!routine->function)
             routine->function =
-                backend->load(backend, &routine->shared.arena, launch, routine->path);
+                backend->load(backend, &routine->shared.arena, launch, routine->binary);
         steps[i].function = routine->function;
     }
     return steps;

@@ -26,6 +26,7 @@ typedef struct Executable {
     const KernelSummary *kernels;
     int kernel_count;
     int binaries_compiled, binaries_cached;
+    const char *cache_problem; /* Why those compiled could not be kept, or null. */
 } Executable;
 
 /* Plans and emits a graph that has been rewritten. */

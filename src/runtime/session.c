@@ -1,7 +1,6 @@
 #include "runtime/session.h"
 
 #include "base/integers.h"
-#include "runtime/cache.h"
 
 #include <limits.h>
 #include <stdio.h>
@@ -19,7 +18,6 @@ Session *session_create(void) {
     if (!session)
         fail(BALUN_NO_MEMORY, "out of memory");
     session->references = 1;
-    pthread_mutex_init(&session->lock, NULL);
     return session;
 }
 
@@ -37,7 +35,6 @@ void session_release(Session *session) {
         drop(&session->preparations);
     while (session->routines)
         drop(&session->routines);
-    pthread_mutex_destroy(&session->lock);
     free(session);
 }
 
@@ -101,7 +98,7 @@ void session_enter(Session *session, Arena *arena, const Backend *backend, void 
                    void *context) {
     session->references++;
     arena_defer(arena, release_reference, session);
-    pthread_mutex_lock(&session->lock);
+    lock_take(&session->lock);
     if (!*session->target) {
         snprintf(session->target, sizeof session->target, "%s", backend->target);
         session->device_index = backend->device_index;
@@ -110,7 +107,7 @@ void session_enter(Session *session, Arena *arena, const Backend *backend, void 
         !strcmp(session->target, backend->target) && session->device_index == backend->device_index;
     const balun_status status = same ? attempt(body, context) : BALUN_OK;
     drop_unused(session);
-    pthread_mutex_unlock(&session->lock);
+    lock_give(&session->lock);
     if (!same)
         fail(BALUN_INVALID, "the session is for %s, device %d, and cannot serve %s, device %d",
              session->target, session->device_index, backend->target, backend->device_index);
@@ -135,7 +132,8 @@ static Routine *nearest(const Session *session, const Source *wanted, int64_t *s
         if (!routine->source.pattern || !source_same_pattern(&routine->source, wanted))
             continue;
         const int count = source_misfits(&routine->source, wanted, sizes);
-        const bool better = count < *misfits || (!count && !best->path && routine->path);
+        const bool better =
+            count < *misfits || (!count && !best->binary.data && routine->binary.data);
         if (better && (!count || routine->last_compile < session->compiles))
             best = routine, *misfits = count;
     }
@@ -148,13 +146,13 @@ bool session_knows(Session *session, const Schedule *schedule) {
         most = (int)max_of(most, schedule->sources.items[i]->count);
     int64_t *sizes = NEW_ARRAY(schedule->plan->arena, int64_t, most);
     bool known = true;
-    pthread_mutex_lock(&session->lock);
+    lock_take(&session->lock);
     session->compiles++;
     for (int i = 0, misfits; known && i < schedule->sources.count; i++) {
         const Routine *near = nearest(session, schedule->sources.items[i], sizes, &misfits);
         known = near && (!misfits || near->source.slot_count);
     }
-    pthread_mutex_unlock(&session->lock);
+    lock_give(&session->lock);
     return known;
 }
 
@@ -193,7 +191,7 @@ Routine **session_match(Session *session, const Schedule *schedule) {
                 const Source wider = source_widened(arena, &near->source, wanted);
                 routines[i] = session_add_routine(session, &wider);
                 near->last_compile = session->compiles;
-                if (!near->path)
+                if (!near->binary.data)
                     near->source.pattern = NULL; /* It was only ever an example. */
             }
             routines[i]->last_compile = session->compiles;
@@ -202,11 +200,16 @@ Routine **session_match(Session *session, const Schedule *schedule) {
     return routines;
 }
 
-int routines_build(Arena *passing, Backend *backend, Routine *const *routines, int count) {
+void routine_set_binary(Routine *routine, Bytes binary) {
+    routine->binary =
+        (Bytes){arena_copy(&routine->shared.arena, binary.data, binary.length), binary.length};
+}
+
+Provision routines_build(Arena *passing, Backend *backend, Routine *const *routines, int count) {
     LIST(Routine *) missing = {0};
     Binary *binaries = NEW_ARRAY(passing, Binary, count);
     for (int i = 0; i < count; i++) {
-        bool known = routines[i]->path;
+        bool known = routines[i]->binary.data;
         for (int j = 0; !known && j < missing.count; j++)
             known = missing.items[j] == routines[i];
         if (known)
@@ -214,12 +217,8 @@ int routines_build(Arena *passing, Backend *backend, Routine *const *routines, i
         binaries[missing.count].source = source_text(passing, &routines[i]->source);
         PUSH(passing, missing, routines[i]);
     }
-    if (missing.count)
-        cache_provide(passing, backend, binaries, missing.count);
-    int compiled = 0;
-    for (int i = 0; i < missing.count; i++) {
-        missing.items[i]->path = formatted(&missing.items[i]->shared.arena, "%s", binaries[i].path);
-        compiled += binaries[i].compiled;
-    }
-    return compiled;
+    const Provision provision = cache_provide(passing, backend, binaries, missing.count);
+    for (int i = 0; i < missing.count; i++)
+        routine_set_binary(missing.items[i], binaries[i].bytes);
+    return provision;
 }

@@ -2,9 +2,9 @@
 #ifndef BALUN_RUNTIME_SESSION_H
 #define BALUN_RUNTIME_SESSION_H
 
-#include "emit/backend.h"
+#include "base/lock.h"
+#include "runtime/cache.h"
 
-#include <pthread.h>
 #include <stdatomic.h>
 
 /* The start of something that a session holds. It lives in its own arena. */
@@ -18,15 +18,15 @@ typedef struct Shared {
 typedef struct Routine {
     Shared shared;
     Source source;
-    const char *path; /* Of its binary, or null until one is needed. */
-    void *function;   /* Null until it is loaded. */
+    Bytes binary;   /* Empty until one is needed. */
+    void *function; /* Null until it is loaded. */
     int64_t last_compile;
 } Routine;
 
 struct balun_session {
     atomic_int references;
-    pthread_mutex_t lock; /* Of all that follows. */
-    Shared *routines;     /* The oldest, and so least general, first. */
+    Lock lock;        /* Of all that follows. */
+    Shared *routines; /* The oldest, and so least general, first. */
     Shared *preparations;
     int64_t compiles;
     char target[32]; /* The back end's, from the first compile on. */
@@ -68,8 +68,10 @@ Routine *session_add_routine(Session *session, const Source *source);
  * nearest from an earlier compile is widened. Nothing is compiled. */
 Routine **session_match(Session *session, const Schedule *schedule);
 
-/* Gives a binary to each that has none, from the cache or the compiler. Returns how many it had to
- * compile. */
-int routines_build(Arena *passing, Backend *backend, Routine *const *routines, int count);
+/* The routine keeps a copy. */
+void routine_set_binary(Routine *routine, Bytes binary);
+
+/* Gives a binary to each that has none, from the cache or the compiler. */
+Provision routines_build(Arena *passing, Backend *backend, Routine *const *routines, int count);
 
 #endif

@@ -4,9 +4,9 @@
 #include "base/integers.h"
 #include "base/text.h"
 
-#include <dirent.h>
 #include <fcntl.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/stat.h>
 #include <time.h>
 #include <unistd.h>
@@ -15,7 +15,7 @@ enum {
     USUAL_MEGABYTES = 1024,
     USUAL_ENTRY_BYTES = 64 << 10,
     LOOKS_PER_FILLING = 32, /* Listing the folder takes time, and so is not done for each entry. */
-    GRACE_SECONDS = 600,    /* Some process may have found such an entry, and not yet loaded it. */
+    DRAFT_SECONDS = 600,    /* Nobody is still writing an older one. */
 };
 
 typedef struct Entry {
@@ -24,8 +24,8 @@ typedef struct Entry {
     time_t used;
 } Entry;
 
-void trim_note_use(const char *path) {
-    utimensat(AT_FDCWD, path, NULL, 0);
+void trim_note_use(DIR *folder, const char *name) {
+    utimensat(dirfd(folder), name, NULL, AT_SYMLINK_NOFOLLOW);
 }
 
 static int64_t limit_in_bytes(void) {
@@ -45,34 +45,32 @@ static int oldest_first(const void *a, const void *b) {
     return (x > y) - (x < y);
 }
 
-static void close_folder(void *folder) {
-    closedir(folder);
-}
-
-void trim_cache(Arena *arena, const char *directory, uint64_t new_entry_hash) {
+void trim_cache(Arena *arena, DIR *folder, uint64_t new_entry_hash) {
     const int64_t limit = limit_in_bytes();
     if (new_entry_hash % (uint64_t)max_of(1, limit / USUAL_ENTRY_BYTES / LOOKS_PER_FILLING))
         return;
-    DIR *folder = opendir(directory);
-    if (!folder)
-        return;
-    arena_defer(arena, close_folder, folder);
     LIST(Entry) entries = {0};
     int64_t total = 0;
     struct stat status;
+    rewinddir(folder);
     for (const struct dirent *file; (file = readdir(folder));) {
-        if (fstatat(dirfd(folder), file->d_name, &status, AT_SYMLINK_NOFOLLOW) ||
-            !S_ISREG(status.st_mode))
+        const char *name = file->d_name;
+        if (strspn(name, "0123456789abcdef") != ENTRY_NAME_LENGTH ||
+            fstatat(dirfd(folder), name, &status, AT_SYMLINK_NOFOLLOW) || !S_ISREG(status.st_mode))
             continue;
-        PUSH(arena, entries,
-             (Entry){formatted(arena, "%s", file->d_name), status.st_size, status.st_mtime});
-        total += status.st_size;
+        if (!name[ENTRY_NAME_LENGTH]) {
+            PUSH(arena, entries,
+                 (Entry){formatted(arena, "%s", name), status.st_size, status.st_mtime});
+            total += status.st_size;
+        } else if (name[ENTRY_NAME_LENGTH] == '.' && status.st_mtime < time(NULL) - DRAFT_SECONDS) {
+            unlinkat(dirfd(folder), name, 0);
+        }
     }
     if (total <= limit || !entries.items)
         return;
     qsort(entries.items, (size_t)entries.count, sizeof(Entry), oldest_first);
-    const time_t recently = time(NULL) - GRACE_SECONDS;
-    for (int i = 0; i < entries.count && total > limit - limit / 8; i++)
-        if (entries.items[i].used < recently && !unlinkat(dirfd(folder), entries.items[i].name, 0))
-            total -= entries.items[i].bytes;
+    for (int i = 0; i < entries.count && total > limit - limit / 8; i++) {
+        unlinkat(dirfd(folder), entries.items[i].name, 0); /* Unless another process just has. */
+        total -= entries.items[i].bytes;
+    }
 }

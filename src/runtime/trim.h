@@ -2,14 +2,18 @@
 #ifndef BALUN_RUNTIME_TRIM_H
 #define BALUN_RUNTIME_TRIM_H
 
-#include "base/arena.h"
+#include "base/files.h"
 
 #include <stdint.h>
 
-/* Marks an entry as just used. */
-void trim_note_use(const char *path);
+/* An entry's name is this many hexadecimal digits. While it is a draft, a dot and more follow. */
+enum { ENTRY_NAME_LENGTH = 16 };
 
-/* Call for each new entry. Now and then, it removes the entries that have gone unused longest. */
-void trim_cache(Arena *arena, const char *directory, uint64_t new_entry_hash);
+/* Marks an entry as just used. */
+void trim_note_use(DIR *folder, const char *name);
+
+/* Call for each new entry. Now and then, it removes the entries that have gone unused longest, and
+ * the drafts that killed processes have left. */
+void trim_cache(Arena *arena, DIR *folder, uint64_t new_entry_hash);
 
 #endif

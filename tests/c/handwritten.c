@@ -88,7 +88,7 @@ void check_handwritten(void *context) {
     Step step = {handwritten_launch(arena, kernel)};
     Binary binary = {source_text(arena, step.launch.source)};
     cache_provide(arena, backend, &binary, 1);
-    step.function = backend->load(backend, arena, &step.launch, binary.path);
+    step.function = backend->load(backend, arena, &step.launch, binary.bytes);
 
     uint32_t *memory = NEW_ARRAY(arena, uint32_t, MEMORY_WORDS);
     for (uint32_t i = 0; i < MEMORY_WORDS; i++)

@@ -28,8 +28,7 @@ static const char *compile(Arena *arena, bool hopper, const Launch *launch) {
     if (status && !getenv("BALUN_TEST_NEEDS_NVRTC"))
         skip_test(balun_error_message());
     pass_on(status);
-    const char *log =
-        nvrtc_compile(opening.nvrtc, arena, source_text(arena, launch->source), "/dev/null");
+    const char *log = nvrtc_compile(opening.nvrtc, arena, source_text(arena, launch->source)).log;
     if (getenv("BALUN_TEST_VERBOSE"))
         printf("%s\n%s", launch->variant, log);
     return log;

@@ -183,9 +183,10 @@ def test_kernels_are_only_a_cache(folder, exported, damage, words, no_compiler):
         balun.load(folder)
 
 
-def test_recompile_loads_nothing_from_the_folder(folder):
+def test_recompile_loads_nothing_from_the_folder(folder, no_compiler):
     loaded = balun.load(folder, recompile=True)
     assert loaded.kernels == "none" and loaded(X).shape == (4, 3)
-    assert f"{folder}/kernels" not in Path("/proc/self/maps").read_text()
-    loaded = balun.load(folder)
-    assert f"{folder}/kernels" in Path("/proc/self/maps").read_text()
+    no_compiler()
+    assert balun.load(folder)(X).shape == (4, 3)
+    with pytest.raises(RuntimeError, match="told to recompile"):
+        balun.load(folder, recompile=True)(X)

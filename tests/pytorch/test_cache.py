@@ -22,7 +22,7 @@ def test_entries_that_have_gone_unused_longest_make_room(monkeypatch, tmp_path):
     (folder,) = tmp_path.glob("kernels-*")
     (used_again,) = folder.iterdir()
     os.utime(used_again, (1, 1))
-    others = [folder / f"other{age}" for age in range(8)]
+    others = [folder / f"{age:016x}" for age in range(8)]
     for age, path in enumerate(others):
         path.write_bytes(bytes(300_000))
         os.utime(path, (1000 - age, 1000 - age))
