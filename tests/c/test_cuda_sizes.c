@@ -56,6 +56,19 @@ static const Varying programs[] = {
      "",
      {"in registers", "in shared memory", "looking back", "gathering"},
      {{3, 7}, {5, 301}, {3, 9001}}},
+    /* Kernels have room for a whole class of sizes, of which these fill some whole pieces. */
+    {"half_of_a_column",
+     SIZES "input x: f32[b, s]\noutput _softmax(x, 0)\n",
+     A100,
+     "",
+     {"in shared memory"},
+     {{512, 32}}},
+    {"three_quarters_of_a_short_k",
+     SIZES "input x: f32[b, s]\ninput w: f32[s, 256]\noutput mm(x, log(abs(w)))\n",
+     A100,
+     "",
+     {"short k"},
+     {{9, 48}}},
     {"convolutions",
      SIZES "input x: f32[b, 64, 6, s]\ninput w: f32[32, 64, 3, 3]\ninput v: f32[16, 64, 2, 2]\n"
            "input d: f32[64, 1, 3, 3]\noutput convolution(x, w, padding=1)\n"

@@ -59,7 +59,7 @@ INLINE void load_columns(const Args *args, idx batch, idx first_n, u32 (&b)[STEP
         UNROLL
         for (int column = 0; column < 4; column++) {
             float pair[2] = {shuffle(x[i][column], stand_in), shuffle(x[i + 1][column], stand_in)};
-            if (K % 16)
+            if (K < 16 * STEPS)
                 zero_from(i / 4 * 16 + lane % 4 * 4 + i % 4, K, pair);
             u32 planes[PLANES];
             split_pair(pair[0], pair[1], planes);

@@ -70,7 +70,7 @@ struct Worker {
             const idx run = ((batch * CLUSTER + rank) * DEPTH + depth) * TEAM + member;
             const idx segment = SEGMENTS == 1 ? 0 : QUOTIENT(run, RUNS_PER_SEGMENT);
             const idx start = (run - segment * RUNS_PER_SEGMENT) * RUN;
-            const bool all_runs_exist = RUNS % (CLUSTER * TEAM * DEPTH) == 0;
+            const bool all_runs_exist = RUNS == BATCHES * CLUSTER * TEAM * DEPTH;
             const bool exists = (all_runs_exist || run < RUNS) && outputs_live;
             const lanes_t live = !exists             ? 0
                                  : !ALONG            ? outputs_live
