@@ -27,10 +27,10 @@ static int64_t extent(const Scheduler *s, Axes axes) {
 static bool match(const Scheduler *s, Product product, FilterGradient *f) {
     const Sliding none = {.stride = 1, .dilation = 1};
     *f = (FilterGradient){product.a, product.b, {none, none}};
-    const Product windows = {.a = product.b, .k = product.n};
     Axes taps = {0}, positions = {0};
     for (int side = X, last = product.k.count - 1; side >= Y && last >= 0; side--, last--) {
-        const Sliding sliding = product_sliding(&windows, product.k.axis[last]);
+        const Sliding sliding =
+            sliding_along(product.b, product.k.axis[last], axes_without(product.n, taps));
         if (!sliding.tap.count && side == Y && !taps.count)
             return false;
         f->side[side] = sliding;

@@ -33,7 +33,7 @@ static bool pads_with_nothing(const Node *reduce) {
 static bool find_slide(const Node *reduce, Slide *slide) {
     const Node *windows = reduce->args[0];
     const Reducer reducer = reduce->reducer;
-    if (windows->kind != NODE_VIEW || reduce->dtype != F32 || !windows->args[0]->shape.rank ||
+    if (!view_is_open(windows) || reduce->dtype != F32 || !windows->args[0]->shape.rank ||
         (reducer != REDUCE_SUM && reducer != REDUCE_MAX && reducer != REDUCE_MIN) ||
         !pads_with_nothing(reduce))
         return false;
@@ -132,7 +132,7 @@ static void add_pool(Scheduler *s, Node *x, const Slide *slide, Axes channels) {
 bool cpu_schedule_pool(Scheduler *s) {
     const Node *reduce = s->kernel->work, *windows = reduce->args[0];
     Slide slide;
-    if (!find_slide(reduce, &slide) || plan_place(s->emitter->schedule->plan, windows))
+    if (!find_slide(reduce, &slide))
         return false;
     Node *x = whole_rows(s->graph, windows, &slide);
     const LaneFit along = lane_fit(s->emitter, x, AXES(slide.position));

@@ -2,7 +2,7 @@
 
 static bool slides(const Product *product) {
     for (int i = 0; i < product->m.count; i++)
-        if (product_sliding(product, product->m.axis[i]).tap.count)
+        if (sliding_along(product->a, product->m.axis[i], product->k).tap.count)
             return true;
     return false;
 }
@@ -30,14 +30,15 @@ bool find_geometry(const Matmul *matmul, int sides, Geometry *geometry) {
     geometry->y = last_of(axes_without(product.m, geometry->x));
     geometry->images = axes_without(product.m, axes_joined(geometry->y, geometry->x));
     const Axes position[2] = {geometry->y, geometry->x};
-    for (int side = 2 - sides; side < 2; side++)
+    geometry->k = product.k;
+    for (int side = 2 - sides; side < 2; side++) {
         if (position[side].count)
-            geometry->sliding[side] = product_sliding(&product, position[side].axis[0]);
+            geometry->sliding[side] = sliding_along(product.a, position[side].axis[0], geometry->k);
+        geometry->k = axes_without(geometry->k, geometry->sliding[side].tap);
+    }
     if (sides && !geometry->sliding[2 - sides].tap.count)
         return false;
 
-    geometry->k =
-        axes_without(product.k, axes_joined(geometry->sliding[0].tap, geometry->sliding[1].tap));
     for (int side = 0; side < 2; side++) {
         geometry->extent[side] = axes_extent(position[side], shape);
         geometry->taps[side] = axes_extent(geometry->sliding[side].tap, shape);

@@ -35,7 +35,7 @@ Node *ir_padded_view(Graph *graph, Node *x, Shape shape, const Affine *index, Sc
     if (is_identity(x, &shape, rows))
         return x;
     /* Padding is judged against the argument's extents, which composing would lose. */
-    if (!padded && x->kind == NODE_VIEW && !x->stored) {
+    if (!padded && view_is_open(x)) {
         Affine composed[MAX_RANK];
         for (int row = 0; row < x->args[0]->shape.rank; row++)
             composed[row] = affine_compose(&x->view[row], x->shape.rank, rows);

@@ -28,6 +28,12 @@ Node *ir_broadcast(Graph *graph, Node *x, Shape shape);
 /* Whether the axes that `row` uses count through 0..extent-1 like the digits of a number. */
 bool counts_in_digits(const Affine *row, const Shape *shape, int64_t extent);
 
+/* Whether `node` is a view that may be read through its argument. Once it is stored, that is gone.
+ */
+static inline bool view_is_open(const Node *node) {
+    return node->kind == NODE_VIEW && !node->stored;
+}
+
 /* Whether `node` is a view or reshape that reads each element of its argument exactly once. */
 bool node_is_bijective(const Node *node);
 

@@ -47,13 +47,12 @@ static int rows_moved_by(const Node *view, int axis, int *last_row) {
     return count;
 }
 
-Sliding product_sliding(const Product *product, int position) {
+Sliding sliding_along(const Node *a, int position, Axes free_taps) {
     const Sliding none = {.stride = 1, .dilation = 1};
-    const Node *a = product->a;
     int row = 0;
-    if (a->kind != NODE_VIEW || rows_moved_by(a, position, &row) != 1)
+    if (!view_is_open(a) || rows_moved_by(a, position, &row) != 1)
         return none;
-    const Axes tap = moving(&a->view[row], product->k);
+    const Axes tap = moving(&a->view[row], free_taps);
     const int64_t stride = a->view[row].step[position], dilation = step_along(&a->view[row], tap);
     if (tap.count != 1 || stride < 1 || dilation < 1 || rows_moved_by(a, tap.axis[0], &row) != 1)
         return none;

@@ -22,7 +22,9 @@ typedef struct Sliding {
     int64_t stride, dilation;
 } Sliding;
 
-Sliding product_sliding(const Product *product, int position);
+/* A tap serves one position. In a reshaped vector all axes slide along each other, so a caller that
+ * asks about several positions must leave out of `free_taps` those that it has been given. */
+Sliding sliding_along(const Node *a, int position, Axes free_taps);
 
 /* `a` with each element once: the taps' axis has extent 1, and the positions' axis covers
  * position * stride + tap * dilation. */

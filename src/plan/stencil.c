@@ -98,13 +98,9 @@ static void trim_padding(const Node *image, Side *side) {
 }
 
 static Side side_along(const Product *product, int position, Axes free_taps) {
-    Side side = {.position = AXES(position), .stride = 1, .dilation = 1};
-    const Sliding sliding = product_sliding(product, position);
-    if (sliding.tap.count && axes_contain(free_taps, sliding.tap.axis[0])) {
-        side.tap = sliding.tap;
-        side.stride = sliding.stride;
-        side.dilation = sliding.dilation;
-    }
+    const Sliding sliding = sliding_along(product->a, position, free_taps);
+    Side side = {AXES(position), sliding.tap, .stride = sliding.stride,
+                 .dilation = sliding.dilation};
     /* What follows the batch is the filters. */
     if (position > 0 && axes_contain(product->n, position + 1))
         side.phase = AXES(position + 1);
@@ -112,7 +108,7 @@ static Side side_along(const Product *product, int position, Axes free_taps) {
 }
 
 static bool match(const Node *contraction, Product product, Stencil *stencil) {
-    if (product.a->kind != NODE_VIEW)
+    if (!view_is_open(product.a))
         return false;
     const Shape *shape = &product.a->shape;
     Stencil s = {product.a, product.b, product.m, product.batch, product.k, product.n};

@@ -146,6 +146,32 @@ void check_convolutions(const Device *device) {
         check_convolution(device, i, cases[i]);
 }
 
+/* Axes that a reshape has split apart move along one axis of the source, as windows do. */
+void check_false_windows(const Device *device) {
+    const Shape image = SHAPE(2, 4, 6, 20);
+    Case *c = case_start("a convolution with one tap, of rows that are seen as images");
+    Node *x = ir_reshape(c->graph, random_input(c, F32, SHAPE(2, 480)), image);
+    add_output(c, build_convolution(c->graph, x, random_input(c, F32, SHAPE(3, 4, 1, 1)),
+                                    (WindowOptions){0}));
+    check_case(c, device);
+
+    c = case_start("the gradient of its filters");
+    const Shape products = SHAPE(3, 4, 2, 6, 20);
+    x = ir_reshape(c->graph, random_input(c, F32, SHAPE(2, 480)), image);
+    Node *slopes = random_input(c, F32, SHAPE(2, 3, 6, 20));
+    add_output(c, ir_contract(c->graph, ir_spread(c->graph, slopes, products, AXES(2, 0, 3, 4)),
+                              ir_spread(c->graph, x, products, AXES(2, 1, 3, 4)), 3, false));
+    check_case(c, device);
+
+    c = case_start("rows that are stored, of a scan that is not");
+    x = ir_reshape(c->graph, ir_scan(c->graph, REDUCE_SUM, random_input(c, F32, SHAPE(120)), 0),
+                   SHAPE(60, 2));
+    add_output(c, x);
+    Node *vector = ir_broadcast(c->graph, random_input(c, F32, SHAPE(2)), x->shape);
+    add_output(c, ir_contract(c->graph, x, vector, 1, false));
+    check_case(c, device);
+}
+
 static void check_loop(const Device *device, CellKind kind, Shape shape, bool k_major) {
     Case *c = case_start("loop with cell %d over [%lld, %lld, %lld]", kind, (long long)shape.dim[0],
                          (long long)shape.dim[1], (long long)shape.dim[2]);

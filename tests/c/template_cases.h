@@ -13,6 +13,7 @@ void check_passes(const Device *device);
 void check_scans(const Device *device);
 void check_products(const Device *device);
 void check_convolutions(const Device *device);
+void check_false_windows(const Device *device);
 void check_loops(const Device *device);
 
 /* A check that passes, and then one that fails with `status`, which ruins a real GPU's context. */

@@ -109,6 +109,10 @@ static void test_convolutions(void) {
                     "contract, depthwise along channels", "contract, depthwise in place");
 }
 
+static void test_false_windows(void) {
+    check_false_windows(&cpu);
+}
+
 static void test_loops(void) {
     check_loops(&cpu);
     EXPECT_VARIANTS("loop, by rows", "loop, by columns");
@@ -126,6 +130,6 @@ int main(int argc, char **argv) {
     return RUN_TESTS(argc, argv, TEST(test_operations), TEST(test_maps), TEST(test_gathers),
                      TEST(test_gathers_by_lane), TEST(test_narrow_integers), TEST(test_alarms),
                      TEST(test_reductions), TEST(test_passes), TEST(test_scans),
-                     TEST(test_products), TEST(test_convolutions), TEST(test_loops),
-                     TEST(test_large_outputs));
+                     TEST(test_products), TEST(test_convolutions), TEST(test_false_windows),
+                     TEST(test_loops), TEST(test_large_outputs));
 }

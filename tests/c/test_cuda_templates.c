@@ -52,6 +52,10 @@ static void test_convolutions(void) {
     EXPECT_VARIANTS("contract, bf16x6 on mma.sync");
 }
 
+static void test_false_windows(void) {
+    check_false_windows(use_gpu(A100, ""));
+}
+
 static void test_loops_on_ampere(void) {
     check_loops(use_gpu(RTX_3090, ""));
     EXPECT_VARIANTS("loop, on one block");
@@ -65,6 +69,6 @@ static void test_loops_on_hopper(void) {
 int main(int argc, char **argv) {
     return RUN_TESTS(argc, argv, TEST(test_operations), TEST(test_maps), TEST(test_gathers),
                      TEST(test_alarms), TEST(test_reductions), TEST(test_passes), TEST(test_scans),
-                     TEST(test_products), TEST(test_convolutions), TEST(test_loops_on_ampere),
-                     TEST(test_loops_on_hopper));
+                     TEST(test_products), TEST(test_convolutions), TEST(test_false_windows),
+                     TEST(test_loops_on_ampere), TEST(test_loops_on_hopper));
 }
