@@ -59,6 +59,11 @@ bool find_geometry(const Matmul *matmul, int sides, Geometry *geometry) {
     return true;
 }
 
+Node *pixels_of(Graph *graph, const Geometry *geometry) {
+    Node *rows = without_windows(graph, geometry->product.a, geometry->sliding[0]);
+    return without_windows(graph, rows, geometry->sliding[1]);
+}
+
 void emit_geometry(Emitter *emitter, const Geometry *geometry, int k_lanes, int store_lanes) {
     const Constant constants[] = {
         {"FILTERS", geometry->filters},
@@ -76,9 +81,6 @@ void emit_geometry(Emitter *emitter, const Geometry *geometry, int k_lanes, int 
     emit_size(emitter, "WIDTH", geometry->extent[1]);
 
     const Product *product = &geometry->product;
-    Graph *graph = emitter->schedule->plan->graph;
-    Node *pixels = without_windows(graph, product->a, geometry->sliding[0]);
-    pixels = without_windows(graph, pixels, geometry->sliding[1]);
     Frame frame = {{{"batch", product->batch},
                     {"image", geometry->images},
                     {"y", geometry->y},
@@ -87,7 +89,8 @@ void emit_geometry(Emitter *emitter, const Geometry *geometry, int k_lanes, int 
                    .along = 4,
                    .lanes = k_lanes,
                    .loads_zeros = true};
-    emit_load_hook(emitter, "load_pixels", pixels, &frame);
+    emit_load_hook(emitter, "load_pixels", pixels_of(emitter->schedule->plan->graph, geometry),
+                   &frame);
     frame.coordinate[4] = (Coordinate){"filter", product->n};
     frame.along = geometry->paired ? 3 : 4;
     frame.lanes = store_lanes;

@@ -1,4 +1,4 @@
-/* A contraction as the patch and stencil kernels see it: filters applied to windows of pixels. */
+/* A contraction as the kernels for convolutions see it: filters applied to windows of pixels. */
 #ifndef BALUN_CUDA_GEOMETRY_H
 #define BALUN_CUDA_GEOMETRY_H
 
@@ -26,6 +26,9 @@ bool has_windows(const Matmul *matmul);
 
 /* With the windows of the last `sides` position axes, from 0 to 2. False if they have none. */
 bool find_geometry(const Matmul *matmul, int sides, Geometry *geometry);
+
+/* The operand without its windows, so with each pixel once. */
+Node *pixels_of(Graph *graph, const Geometry *geometry);
 
 /* The sizes, and the hooks load_pixels(batch, image, y, x, k) and store(batch, image, y, x,
  * filter). */

@@ -71,6 +71,6 @@ void schedule_mma(const Matmul *matmul);
 bool schedule_patches(const Matmul *matmul, bool even_if_small);
 bool schedule_stencil(const Matmul *matmul);
 bool schedule_half(const Matmul *matmul);
-bool schedule_convolution(const Gpu *gpu, Schedule *schedule, const Kernel *kernel);
+bool schedule_convolution(const Matmul *matmul);
 
 #endif

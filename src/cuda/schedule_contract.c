@@ -238,7 +238,7 @@ void schedule_contract(const Gpu *gpu, Schedule *schedule, const Kernel *kernel)
     const int forms = tuned(gpu, "contract_forms", ANY);
     Matmul matmul = describe(gpu, schedule, kernel);
     if (forms == ANY && kernel->root->dtype == F32 &&
-        (schedule_stencil(&matmul) || schedule_convolution(gpu, schedule, kernel)))
+        (schedule_stencil(&matmul) || schedule_convolution(&matmul)))
         return;
     if (forms == AS_REDUCE || kernel->root->dtype != F32 || min_of(matmul.m, matmul.n) == 1) {
         const Kernel general = kernel_as_reduce(schedule->plan, kernel);

@@ -1,5 +1,6 @@
-/* What a contraction is, seen as a matrix product and seen as a convolution. Axes here are those
- * of its operands: the result's axes, then the summed ones. Those of extent 1 are left out. */
+/* What a contraction is, seen as a matrix product whose operand may have windows. Axes here are
+ * those of its operands: the result's axes, then the summed ones. Those of extent 1 are left out.
+ */
 #ifndef BALUN_PLAN_CONTRACTION_H
 #define BALUN_PLAN_CONTRACTION_H
 
@@ -29,18 +30,5 @@ Sliding sliding_along(const Node *a, int position, Axes free_taps);
 /* `a` with each element once: the taps' axis has extent 1, and the positions' axis covers
  * position * stride + tap * dilation. */
 Node *without_windows(Graph *graph, Node *a, Sliding sliding);
-
-/* An ungrouped convolution along one or two axes, with its padding inside `image`:
- *
- *     result[i, o, y, x] = sum over c, r, s of filter[o, c, r, s] *
- *         image[i, c, y * stride[0] + r * dilation[0], x * stride[1] + s * dilation[1]] */
-typedef struct Convolution {
-    Node *image, *filter;
-    Axes i, o, y, x; /* Each is one axis of the result, or none where the extent is 1. */
-    int64_t output[2], stride[2], dilation[2];
-} Convolution;
-
-/* False if the contraction is no such convolution, or has a single tap. */
-bool contraction_as_convolution(Graph *graph, const Node *contraction, Convolution *convolution);
 
 #endif

@@ -176,6 +176,7 @@ typedef struct ConvolutionCase {
     Shape image;
     int64_t filters, taps, padding;
     bool channels_last, non_finite;
+    int64_t spacing; /* Both the stride and the dilation. */
 } ConvolutionCase;
 
 static void check_convolution(Model model, const char *variant, int number, ConvolutionCase p) {
@@ -190,7 +191,10 @@ static void check_convolution(Model model, const char *variant, int number, Conv
         plant_non_finite(c, filter);
     }
     Node *y = build_convolution(c->graph, image, filter,
-                                (WindowOptions){.padding = {p.padding, p.padding}, .tf32 = true});
+                                (WindowOptions){.stride = {p.spacing, p.spacing},
+                                                .dilation = {p.spacing, p.spacing},
+                                                .padding = {p.padding, p.padding},
+                                                .tf32 = true});
     y = build_along(c->graph, OP_ADD, y, random_input(c, F32, SHAPE(p.filters)), 1);
     if (!p.non_finite)
         y = ir_unary(c->graph, OP_MISH, y);
@@ -208,6 +212,7 @@ static void test_tf32_convolutions(void) {
         {"", SHAPE(2, 9, 8, 131), 40, 2, .non_finite = true},
         {"", SHAPE(2, 16, 11, 20), 8, 4},
         {"convolve_band=3", SHAPE(3, 3, 6, 300), 64, 3},
+        {"", SHAPE(2, 8, 9, 40), 8, 3, 1, .spacing = 2},
     };
     for (int i = 0; i < COUNT_OF(cases); i++)
         check_convolution(HOPPER, "convolve, TF32 on wgmma", i, cases[i]);
