@@ -27,21 +27,6 @@ Scheduler scheduler_start(const Target *target, Schedule *schedule, const Kernel
     return (Scheduler){target, target->isa->lanes, kernel, schedule->plan->graph, emitter, 1};
 }
 
-void add_constants(const Scheduler *s, const Constant *constants, int count) {
-    for (int i = 0; i < count; i++)
-        emit_constant(s->emitter, constants[i].name, constants[i].value);
-}
-
-void add_sizes(const Scheduler *s, const Constant *sizes, int count) {
-    for (int i = 0; i < count; i++)
-        emit_size(s->emitter, sizes[i].name, sizes[i].value);
-}
-
-void add_arguments(const Scheduler *s, const Constant *arguments, int count) {
-    for (int i = 0; i < count; i++)
-        emit_argument(s->emitter, arguments[i].name, arguments[i].value);
-}
-
 void choose_threads(Scheduler *s, double operations) {
     s->threads = (int)fmax(1, fmin(s->target->threads, operations / OPERATIONS_PER_THREAD));
 }

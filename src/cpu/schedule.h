@@ -60,23 +60,9 @@ static inline bool convolves_in_pairs(const Scheduler *s, int64_t channels) {
     return channels > 2 && channels % 2 == 0 && may_multiply_pairs(s);
 }
 
-typedef struct Constant {
-    const char *name;
-    int64_t value;
-} Constant;
-
-#define CONSTANTS(s, ...)                                                                          \
-    add_constants(s, (Constant[]){__VA_ARGS__}, COUNT_OF(((Constant[]){__VA_ARGS__})))
-void add_constants(const Scheduler *s, const Constant *constants, int count);
-
-/* The same through emit_size. */
-#define SIZES(s, ...) add_sizes(s, (Constant[]){__VA_ARGS__}, COUNT_OF(((Constant[]){__VA_ARGS__})))
-void add_sizes(const Scheduler *s, const Constant *sizes, int count);
-
-/* And through emit_argument. */
-#define ARGUMENTS(s, ...)                                                                          \
-    add_arguments(s, (Constant[]){__VA_ARGS__}, COUNT_OF(((Constant[]){__VA_ARGS__})))
-void add_arguments(const Scheduler *s, const Constant *arguments, int count);
+#define CONSTANTS(s, ...) EMIT_EACH(emit_constant, (s)->emitter, __VA_ARGS__)
+#define SIZES(s, ...) EMIT_EACH(emit_size, (s)->emitter, __VA_ARGS__)
+#define ARGUMENTS(s, ...) EMIT_EACH(emit_argument, (s)->emitter, __VA_ARGS__)
 
 /* Sets s->threads to as many as `operations` on vectors are worth waking. */
 void choose_threads(Scheduler *s, double operations);

@@ -183,12 +183,12 @@ static void emit_winograd(const Scheduler *s, const Winograd *w) {
               {"PATCHES_ACROSS", w->patches_across}, {"TASK_PANELS", w->task_panels},
               {"TASKS_PER_CLAIM", tasks_per_claim(s, w->tasks)}, {"PREFETCH", large});
     const Interval slices = w->layers > 1 ? w->c.side[SIDE_Z].pixels : (Interval){0};
-    (w->layers > 1 ? add_arguments : add_constants)(s,
-                                                    (Constant[]){{"SLICES", w->slices},
-                                                                 {"TASK_SLICES", w->task_slices},
-                                                                 {"FIRST_SLICE", slices.low},
-                                                                 {"END_SLICE", slices.high + 1}},
-                                                    4);
+    emit_each(w->layers > 1 ? emit_argument : emit_constant, s->emitter,
+              (Constant[]){{"SLICES", w->slices},
+                           {"TASK_SLICES", w->task_slices},
+                           {"FIRST_SLICE", slices.low},
+                           {"END_SLICE", slices.high + 1}},
+              4);
     add_sized_scratch(s, w->scratch_bytes, s->threads);
     const int buffer = plan_add_buffer(s->emitter->schedule->plan, w->filter_bytes);
     if (w->frozen) {

@@ -75,7 +75,7 @@ void emit_geometry(Emitter *emitter, const Geometry *geometry, int k_lanes, int 
         {"DILATION_Y", geometry->sliding[0].dilation},
         {"DILATION_X", geometry->sliding[1].dilation},
     };
-    emit_constants(emitter, constants, COUNT_OF(constants));
+    emit_each(emit_constant, emitter, constants, COUNT_OF(constants));
     emit_size(emitter, "IMAGES", geometry->image_count);
     emit_size(emitter, "HEIGHT", geometry->extent[0]);
     emit_size(emitter, "WIDTH", geometry->extent[1]);

@@ -2,6 +2,7 @@
 #ifndef BALUN_CUDA_SCHEDULE_H
 #define BALUN_CUDA_SCHEDULE_H
 
+#include "base/integers.h"
 #include "emit/emit.h"
 
 typedef struct Gpu {
@@ -26,6 +27,7 @@ const char *cuda_objection(const void *context, Plan *plan, const Kernel *kernel
 
 /* The rest is shared by the files that schedule each family. */
 
+void schedule_map(const Gpu *gpu, Schedule *schedule, const Kernel *kernel);
 void schedule_reduce(const Gpu *gpu, Schedule *schedule, const Kernel *kernel);
 void schedule_passes(const Gpu *gpu, Schedule *schedule, const Kernel *kernel);
 void schedule_scatter(const Gpu *gpu, Schedule *schedule, const Kernel *kernel);
@@ -36,13 +38,6 @@ void schedule_loop(const Gpu *gpu, Schedule *schedule, const Kernel *kernel);
 
 /* `usual`, unless the tuning names another value. */
 int tuned(const Gpu *gpu, const char *name, int64_t usual);
-
-typedef struct Constant {
-    const char *name;
-    int64_t value;
-} Constant;
-
-void emit_constants(Emitter *emitter, const Constant *constants, int count);
 
 static inline bool sizes_vary(const Schedule *schedule) {
     return schedule->plan->graph->sizes_vary;
@@ -67,6 +62,11 @@ void finish_launch(const Gpu *gpu, Emitter *emitter, const char *variant, const 
  * kernel serves split and unsplit sizes. */
 int add_partials(Schedule *schedule, int64_t splits, int64_t bytes);
 void emit_partials(Emitter *emitter, int partials);
+
+/* SQUAD, of kernels/squads.cuh. */
+static inline int64_t squad_size(int threads, int team, bool along) {
+    return max_of(1, min_of(along ? WARP : WARP / (threads / team), team));
+}
 
 /* Makes idx wide enough for a count that only the template forms. */
 void reserve_index(Emitter *emitter, int64_t count);

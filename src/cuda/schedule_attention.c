@@ -47,7 +47,7 @@ void schedule_attention(const Gpu *gpu, Schedule *schedule, const Kernel *kernel
         {"SKIPS", attention_can_ignore_dot(kernel->root)},
         {"RESIDENT_BLOCKS", MANY_WARPS / warps},
     };
-    emit_constants(emitter, constants, COUNT_OF(constants));
+    emit_each(emit_constant, emitter, constants, COUNT_OF(constants));
     emit_size(emitter, "QUERIES", queries);
     emit_size(emitter, "KEYS", keys);
     reserve_index(emitter, max_of(batch, max_of(queries, keys)));

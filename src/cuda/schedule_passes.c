@@ -47,8 +47,7 @@ static int64_t shared_bytes(const Passes *p) {
     enum { PARTIAL_BYTES = 8, MOST_SWEEPS = 2 * MOST_PASSES, SLACK = 256 };
     const int64_t teams = p->threads / p->team;
     const int64_t totals = (int64_t)(runs_along(p) ? 1 : p->frame.lanes) * PARTIAL_BYTES * teams;
-    const int64_t squads =
-        p->team / max_of(1, min_of(runs_along(p) ? WARP : WARP / teams, p->team));
+    const int64_t squads = p->team / squad_size(p->threads, p->team, runs_along(p));
     return (batches(p) > 1 ? 4 * slice_elements(p) * p->held : 0) +
            (squads > 1 ? 2 * squads * totals : 0) +
            (p->cluster > 1 ? totals * MOST_SWEEPS * p->cluster : 0) + SLACK;

@@ -163,7 +163,7 @@ static void launch(const Matmul *matmul, const Tiling *tiling) {
         {"RESTARTS", tiling->restarts},
         {"RESIDENT_BLOCKS", tiling->resident},
     };
-    emit_constants(emitter, constants, COUNT_OF(constants));
+    emit_each(emit_constant, emitter, constants, COUNT_OF(constants));
     emit_argument(emitter, "WORKERS", workers);
     emit_prepared(emitter, "PACKED", packed);
 

@@ -75,8 +75,7 @@ static Emitter *start_teams(Schedule *schedule, const Kernel *kernel, const Team
 
 /* Room for Team::Shared, where each thread scans `bytes` at a time. */
 static int64_t team_shared_bytes(const Teams *teams, int64_t bytes) {
-    const int stride = teams->along ? 1 : BLOCK / teams->team;
-    const int64_t squad = max_of(1, min_of(WARP / stride, teams->team));
+    const int64_t squad = squad_size(BLOCK, teams->team, teams->along);
     return squad == teams->team ? 0 : round_up(2 * (BLOCK / squad) * bytes, 16);
 }
 

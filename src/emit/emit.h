@@ -92,6 +92,17 @@ void emit_size(Emitter *emitter, const char *name, int64_t value);
  * now and then, such as a block's width, each of which would cost a compile when it first did. */
 void emit_argument(Emitter *emitter, const char *name, int64_t value);
 
+typedef struct Constant {
+    const char *name;
+    int64_t value;
+} Constant;
+
+/* One of those three for each {"NAME", value}. */
+#define EMIT_EACH(emit, emitter, ...)                                                              \
+    emit_each(emit, emitter, (Constant[]){__VA_ARGS__}, COUNT_OF(((Constant[]){__VA_ARGS__})))
+void emit_each(void (*emit)(Emitter *, const char *, int64_t), Emitter *emitter,
+               const Constant *constants, int count);
+
 /* Defines `name` as a void pointer expression, in terms of `args`, to a temporary buffer. */
 void emit_scratch(Emitter *emitter, const char *name, int buffer);
 

@@ -35,6 +35,12 @@ void emit_argument(Emitter *emitter, const char *name, int64_t value) {
     text_add(&emitter->constants, "\n");
 }
 
+void emit_each(void (*emit)(Emitter *, const char *, int64_t), Emitter *emitter,
+               const Constant *constants, int count) {
+    for (int i = 0; i < count; i++)
+        emit(emitter, constants[i].name, constants[i].value);
+}
+
 int emitter_operand(Emitter *emitter, int buffer, int64_t offset, bool written) {
     for (int slot = 0; slot < emitter->operands.count; slot++) {
         if (emitter->operands.items[slot].buffer == buffer) {

@@ -5,6 +5,7 @@
  * is in registers if there is one batch, and otherwise in shared memory that no other thread
  * touches. A row too long for one block is dealt over a cluster, whose blocks send each other their
  * totals. */
+#include "cuda/kernels/squads.cuh"
 #include "emit/kernels/sweeps.h"
 
 constexpr int OUTPUTS = ALONG ? 1 : LANES; /* Rows of one thread. */
@@ -16,11 +17,6 @@ constexpr bool HELD_IN_SHARED = HELD > 0 && BATCHES > 1;
 #define RUNS (SEGMENTS * RUNS_PER_SEGMENT)
 #define GROUPS_PER_ROW pieces(COLUMNS, OUTPUTS)
 #define GROUPS (ROWS * GROUPS_PER_ROW)
-
-constexpr int TEAMS = THREADS / TEAM;
-constexpr int MEMBER_STRIDE = ALONG ? 1 : TEAMS;
-constexpr int SQUAD = at_least(1, at_most(WARP / MEMBER_STRIDE, TEAM)); /* Members in one warp. */
-constexpr int SQUADS = TEAM / SQUAD;
 
 typedef Vector<float, LANES> Lanes;
 
