@@ -20,7 +20,7 @@ from torch.export.graph_signature import InputKind
 from torch.utils import _pytree as pytree
 
 from balun import _core, recurrent
-from balun.backend import DECOMPOSITIONS
+from balun.decompositions import DECOMPOSITIONS
 from balun.partition import belongs_to_pytorch, is_random
 from balun.ranges import allowed_ranges
 from balun.segment import TF32_CONVOLUTION, TF32_MATMUL, cuda_switches

@@ -7,8 +7,7 @@ enum {
     STRIP_VECTORS = 64,
     FETCHED_STEP = 4, /* Memory serves few streams well. */
     CACHED_STEP = 32,
-    GROUP_ELEMENTS = 1024,
-    GROUP_ROWS = 16,
+    GROUP_ELEMENTS = 2048,
 };
 
 typedef struct Passes {
@@ -80,7 +79,7 @@ static bool only_reads(const Kernel *kernel) {
 
 static void pass_along_rows(Scheduler *s, const Passes *p) {
     const int64_t segments = p->length / p->along.length;
-    const int64_t group = min_of(ceil_div(GROUP_ELEMENTS, p->length), GROUP_ROWS);
+    const int64_t group = min_of(ceil_div(GROUP_ELEMENTS, p->length), 2LL * s->lanes);
     /* A long row gets only as far as L3, which pays if exponentials leave memory idle meanwhile. */
     const bool prefetches =
         comes_from_memory(s, NULL) && !only_reads(s->kernel) &&

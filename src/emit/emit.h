@@ -160,9 +160,11 @@ typedef struct Holding {
  * and the frame has the coordinates row and column, which name the row, then segment and position:
  *
  *     sweepN (args, row, column, segment, position, live, known, held, result)
- *     finishN(args, row, column, live, writes, value0, value1, known)
+ *     finishN(args, row, column, live, writes, value0, value1, variance, known)
  *
  * A finish is a reduce's store hook, which stores only if `writes`, and adds to the row's `Known`.
+ * The second result of moments, a double, comes as `variance`. Where the sweeps' vectors run along
+ * a row, a finish's run across rows, and take_known(one, all, lane) picks out a row for a sweep.
  * The template gives every sweep over an element the same float held[HELD][lanes].
  * EACH_SWEEP(DO) calls DO(N, kind, slots read, slots written) SWEEPS times. Returns HELD. */
 int emit_sweep_hooks(Emitter *emitter, const Frame *frame, Holding holding);

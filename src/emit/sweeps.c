@@ -63,6 +63,8 @@ static void list_sweeps(Sweeper *sweeper) {
 
 /* The centre of an exp_sum is its first result, which later passes know as a node. */
 static int64_t known_key(const Sweeper *sweeper, const Sweep *sweep, int position) {
+    if (position == ZOOM) /* It is only ever used beside its pass's centre. */
+        return INT64_MIN;
     if (position == CENTRE)
         return -1 - sweep->pass->kernel->root->id;
     const Node *node = sweeper->kernel->known.items[position];
@@ -116,7 +118,9 @@ static const char *held_array(const Sweeper *sweeper, int slot) {
 }
 
 static const char *known_array(Arena *arena, int position) {
-    return position == CENTRE ? "known->centre" : formatted(arena, "known->result%d", position);
+    if (position < 0)
+        return position == CENTRE ? "known->centre" : "known->zoom";
+    return formatted(arena, "known->result%d", position);
 }
 
 static void take_from_array(Value *value, const char *array, bool one_for_all) {
@@ -198,29 +202,44 @@ static void prune(Sweeper *sweeper, int at) {
 }
 
 static void print_finish(Emitter *emitter, const Sweeper *sweeper, int at, const Frame *frame) {
-    const Frame rows = {
-        {frame->coordinate[0], frame->coordinate[1]}, .along = 1, .lanes = frame->lanes};
+    const bool across_rows = sweeper->along && emitter->has_vectors;
+    const Frame rows = {{frame->coordinate[0], frame->coordinate[1]},
+                        .along = across_rows ? 0 : 1,
+                        .lanes = frame->lanes,
+                        .unaligned = across_rows};
     Trace *trace = trace_finish(sweeper->arena, emitter->schedule->plan, sweeper->kernel,
                                 sweeper->sweep[at].pass, &rows);
     for (int i = 0; i < trace->values.count; i++) {
         Value *value = trace->values.items[i];
         if (value->kind == VALUE_KNOWN)
             take_from_array(value, known_array(sweeper->arena, value->position), false);
+        if (value->kind == VALUE_ARGUMENT && value->dtype == F64)
+            take_from_array(value, "variance", false);
     }
     for (int i = 0; i < trace->returns.count; i++)
         trace->returns.items[i].array = known_array(sweeper->arena, trace->returns.items[i].known);
     trace->stores_if = "writes";
     print_hook(emitter, formatted(sweeper->arena, "finish%d", at), &rows,
-               ", bool writes, const float *value0, const float *value1, Known *known", trace);
+               ", bool writes, const float *value0, const float *value1, "
+               "const double *variance, Known *known",
+               trace);
 }
 
 static void print_known(Emitter *emitter, const Frame *frame) {
     Text *text = &emitter->hooks;
-    text_add(text, "typedef struct Known {\n    float centre[%d];\n", frame->lanes);
+    text_add(text, "typedef struct Known {\n    float centre[%d], zoom[%d], inverse_zoom[%d];\n",
+             frame->lanes, frame->lanes, frame->lanes);
     for (int i = 0; i < emitter->kernel->known.count; i++)
         text_add(text, "    %s result%d[%d];\n",
                  scalar_type(emitter->kernel->known.items[i]->dtype), i, frame->lanes);
     text_add(text, "} Known;\n\n");
+    if (!emitter->has_vectors)
+        return;
+    text_add(text, "HOOK void take_known(Known *one, const Known *all, idx lane) {\n"
+                   "    one->centre[0] = all->centre[lane], one->zoom[0] = all->zoom[lane];\n");
+    for (int i = 0; i < emitter->kernel->known.count; i++)
+        text_add(text, "    one->result%d[0] = all->result%d[lane];\n", i, i);
+    text_add(text, "}\n\n");
 }
 
 static void print_sweep_list(Emitter *emitter, const Sweeper *sweeper) {

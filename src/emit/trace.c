@@ -448,10 +448,14 @@ Trace *trace_sweep(Arena *arena, const Plan *plan, const Kernel *kernel, const R
     add_pass(trace, pass);
     if (!centred)
         return trace;
-    const Value *args[] = {trace->result, known_value(trace, F32, CENTRE)};
-    trace->result = operation(trace, OP_SUB, F32, args);
-    if (pass->kernel->root->reducer == REDUCE_EXP_SUM)
-        trace->result = operation(trace, OP_EXP, F32, &trace->result);
+    const Value *x = trace->result, *centre = known_value(trace, F32, CENTRE);
+    if (pass->kernel->root->reducer == REDUCE_MOMENTS) {
+        const Value *args[] = {x, known_value(trace, F32, ZOOM), centre};
+        trace->result = operation(trace, OP_FMA, F32, args);
+    } else {
+        const Value *shifted = operation(trace, OP_SUB, F32, (const Value *[]){x, centre});
+        trace->result = operation(trace, OP_EXP, F32, &shifted);
+    }
     return trace;
 }
 

@@ -35,12 +35,12 @@ typedef enum ValueKind {
     VALUE_LOADED,
     VALUE_IN_BOUND,
     VALUE_OP,
-    VALUE_KNOWN,         /* Entry `position` of the kernel's known nodes, or CENTRE. */
+    VALUE_KNOWN,         /* Entry `position` of the kernel's known nodes, CENTRE or ZOOM. */
     VALUE_IN_ARRAY,      /* Each lane's own element of `array`. */
     VALUE_IN_FIRST_LANE, /* The first element of `array`. */
 } ValueKind;
 
-enum { CENTRE = -1 };
+enum { CENTRE = -1, ZOOM = -2 };
 
 typedef struct Value {
     int number;

@@ -285,12 +285,16 @@ Node *ir_loop(Graph *graph, Shape shape, const Cell *cell, Node *const *args) {
                     args, cell->states + cell->feeds + cell->gates);
 }
 
+static DType dtype_of_result(const Node *tuple, int index) {
+    if (tuple->kind != NODE_REDUCE || !index || tuple->reducer == REDUCE_EXP_SUM)
+        return tuple->dtype;
+    return tuple->reducer == REDUCE_MOMENTS ? F64 : I64;
+}
+
 Node *ir_result(Graph *graph, Node *tuple, int index) {
     REQUIRE(node_is_tuple(tuple) && index < node_results(tuple));
-    const bool position =
-        tuple->kind == NODE_REDUCE && reducer_finds_position(tuple->reducer) && index;
     const Node result = {.kind = NODE_RESULT,
-                         .dtype = position ? I64 : tuple->dtype,
+                         .dtype = dtype_of_result(tuple, index),
                          .shape = tuple->shape,
                          .index = index};
     return computed(graph, result, &tuple, 1);

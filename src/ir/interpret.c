@@ -187,7 +187,6 @@ static void reduce_row(const Node *node, const Scalar *row, int64_t length, Scal
         const double mean = results[0].real /= (double)length;
         for (int64_t i = 0; i < length; i++)
             results[1].real += (row[i].real - mean) * (row[i].real - mean) / (double)length;
-        results[1] = fit(results[1], node->dtype);
     }
     if (node->reducer == REDUCE_EXP_SUM) {
         for (int64_t i = 0; i < length; i++)

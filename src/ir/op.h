@@ -69,7 +69,8 @@ typedef enum Reducer {
     REDUCE_MAX, /* On BOOL, any. */
     REDUCE_MIN, /* On BOOL, all. */
     /* The rest have two results and cannot scan. */
-    REDUCE_MOMENTS, /* The mean, and the variance with divisor n. */
+    REDUCE_MOMENTS, /* The mean, and the variance with divisor n, as F64 for the sake of its range.
+                     */
     REDUCE_EXP_SUM, /* The maximum m, and the sum of exp(x - m), which is NaN unless m is finite. */
     REDUCE_ARGMAX,  /* The value, and its first position in row-major order as I64. NaN wins. */
     REDUCE_ARGMIN,

@@ -72,7 +72,7 @@ Moments moments_over(Graph *graph, Node *x, Axes axes) {
     if (node_elements(x) == 0) {
         Node *undefined =
             ir_full(graph, x->dtype, reduce_axes(graph, REDUCE_SUM, x, axes)->shape, NAN);
-        return (Moments){undefined, undefined};
+        return (Moments){undefined, ir_cast(graph, undefined, F64)};
     }
     Node *pair = reduce_axes(graph, REDUCE_MOMENTS, x, axes);
     return (Moments){ir_result(graph, pair, 0), ir_result(graph, pair, 1)};

@@ -27,7 +27,10 @@ static Node *hyperbolic_sine(const Call *call, Node *const *x) {
     Node *difference =
         sub(g, ir_unary(g, OP_EXPM1, half), ir_unary(g, OP_EXPM1, times(g, half, -1)));
     Node *grown = ir_unary(g, OP_EXP, half);
-    return mul(g, times(g, difference, 0.5), add(g, grown, reciprocal(g, grown)));
+    Node *tiny =
+        less(g, ir_unary(g, OP_ABS, x[0]), like(g, half, 0x1p-100)); /* Halves inexactly. */
+    return where(g, tiny, x[0],
+                 mul(g, times(g, difference, 0.5), add(g, grown, reciprocal(g, grown))));
 }
 
 static Node *hyperbolic_cosine(const Call *call, Node *const *x) {

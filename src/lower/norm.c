@@ -12,8 +12,8 @@ static Node *parameter(const Call *call, int position, const char *what, Shape s
     return ir_cast(call->graph, x, compute_dtype(call->arg[0].tensor->dtype));
 }
 
-static Node *inverse_deviation(Graph *g, Node *variance, double epsilon) {
-    return ir_unary(g, OP_RSQRT, plus(g, variance, epsilon));
+static Node *inverse_deviation(Graph *g, Node *variance, double epsilon, DType dtype) {
+    return ir_cast(g, ir_unary(g, OP_RSQRT, plus(g, variance, epsilon)), dtype);
 }
 
 /* x * scale + shift, where either may be missing and both lie along the axes `placed`. */
@@ -30,11 +30,18 @@ static Node *scale_and_shift(Graph *g, Node *x, Node *scale, Node *shift, Axes p
 /* All four lie along the axes `placed`. */
 typedef struct Factors {
     Node *mean, *inverse_deviation, *weight, *bias;
+    bool running; /* Whether the statistics are given, and not the input's own. */
 } Factors;
 
 static Node *normalised(Graph *g, Node *input, Factors factors, Axes placed) {
-    Node *centred = sub(g, widened(g, input), ir_spread(g, factors.mean, input->shape, placed));
-    Node *scale = factors.inverse_deviation;
+    Node *x = widened(g, input), *centred, *scale = factors.inverse_deviation;
+    if (factors.running) {
+        centred = sub(g, x, ir_spread(g, factors.mean, x->shape, placed));
+    } else { /* In halves, whose difference cannot overflow. */
+        centred = ir_ternary(g, OP_FMA, x, like(g, x, 0.5),
+                             ir_spread(g, times(g, factors.mean, -0.5), x->shape, placed));
+        scale = times(g, scale, 2);
+    }
     scale = factors.weight ? mul(g, scale, factors.weight) : scale;
     return ir_cast(g, scale_and_shift(g, centred, scale, factors.bias, placed), input->dtype);
 }
@@ -53,7 +60,8 @@ static Node *with_channels(const Call *call) {
 }
 
 static Node *blended(Graph *g, Node *running, Node *batch, double momentum) {
-    return add(g, times(g, batch, momentum), times(g, running, 1 - momentum));
+    return add(g, ir_cast(g, times(g, batch, momentum), running->dtype),
+               times(g, running, 1 - momentum));
 }
 
 enum { TRACKS = 1, CAN_TRAIN = 2, RETURNS_RUNNING = 4 };
@@ -81,9 +89,10 @@ static Value lower_batch_norm(const Call *call) {
         running = (Moments){parameter(call, RUNNING_MEAN, "the running mean", channels),
                             parameter(call, RUNNING_VARIANCE, "the running variance", channels)};
     const Moments used = training ? moments_over(g, widened(g, x), others) : running;
-    const Factors factors = {used.mean, inverse_deviation(g, used.variance, epsilon),
+    const Factors factors = {used.mean,
+                             inverse_deviation(g, used.variance, epsilon, used.mean->dtype),
                              parameter(call, WEIGHT, "the weight", channels),
-                             parameter(call, BIAS, "the bias", channels)};
+                             parameter(call, BIAS, "the bias", channels), !training};
     Node *results[5] = {normalised(g, x, factors, AXES(1)), saved(call, factors.mean),
                         saved(call, factors.inverse_deviation)};
     if (!training && call->options->device != BALUN_CUDA)
@@ -122,7 +131,7 @@ static Value lower_layer_norm(const Call *call) {
     Node *input = call->arg[0].tensor, *x = widened(g, input);
     const Moments moments = moments_over(g, x, axes);
     const Factors factors = {moments.mean,
-                             inverse_deviation(g, moments.variance, call->arg[4].real)};
+                             inverse_deviation(g, moments.variance, call->arg[4].real, x->dtype)};
     Node *y = scale_and_shift(g, normalised(g, x, factors, axes_range(0, axes.axis[0])),
                               parameter(call, 2, "the weight", tail),
                               parameter(call, 3, "the bias", tail), axes);
@@ -139,8 +148,8 @@ static Value lower_rms_norm(const Call *call) {
     const double machine_epsilon = x->dtype == F64 ? 0x1p-52 : 0x1p-23;
     const double epsilon = call->arg[3].kind == VALUE_NONE ? machine_epsilon : call->arg[3].real;
     Node *energy = reduce_axes(g, REDUCE_SUM, square(g, x), axes);
-    Node *scale =
-        inverse_deviation(g, over(g, energy, (double)axes_extent(axes, &x->shape)), epsilon);
+    Node *scale = inverse_deviation(g, over(g, energy, (double)axes_extent(axes, &x->shape)),
+                                    epsilon, x->dtype);
     Node *weight = parameter(call, 2, "the weight", shape_from(&call->arg[1]));
     Node *y = scale_and_shift(g, mul(g, x, unreduce(g, scale, x->shape, axes)), weight, NULL, axes);
     Node *results[] = {ir_cast(g, y, input->dtype), keep_axes(g, scale, x->shape, axes)};
@@ -194,7 +203,7 @@ static Value lower_group_norm(const Call *call) {
     const Moments moments = has_contiguous_channels(g, x)
                                 ? merged_channels(g, in_groups)
                                 : moments_over(g, in_groups, axes_range(2, grouped.rank));
-    Node *scale = inverse_deviation(g, moments.variance, call->arg[7].real);
+    Node *scale = inverse_deviation(g, moments.variance, call->arg[7].real, in_groups->dtype);
 
     Node *weight = parameter(call, 1, "the weight", SHAPE(channels));
     Node *bias = parameter(call, 2, "the bias", SHAPE(channels));

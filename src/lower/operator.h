@@ -158,7 +158,7 @@ void identity_index(Affine *index, int rank);
 Node *reduce_axes(Graph *graph, Reducer reducer, Node *x, Axes axes);
 
 typedef struct Moments {
-    Node *mean, *variance;
+    Node *mean, *variance; /* The variance is F64. */
 } Moments;
 
 Moments moments_over(Graph *graph, Node *x, Axes axes);

@@ -62,8 +62,13 @@ static Node *swapped(const Call *call, Node *const *x) {
 
 static Node *with_alpha(const Call *call, Node *const *x) {
     Graph *g = call->graph;
-    Node *second = x[2] == like(g, x[1], 1) ? x[1] : apply(g, OP_MUL, x[1], x[2]);
-    return primitive(call, (Node *[]){x[0], second});
+    if (x[2] == like(g, x[1], 1))
+        return primitive(call, x);
+    if (!dtype_is_float(x[0]->dtype))
+        return primitive(call, (Node *[]){x[0], apply(g, OP_MUL, x[1], x[2])});
+    /* Fused, as in eager: the product alone might overflow. */
+    Node *factor = call->row->variant == OP_SUB ? ir_unary(g, OP_NEG, x[2]) : x[2];
+    return ir_ternary(g, OP_FMA, x[1], factor, x[0]);
 }
 
 static Node *reversed_with_alpha(const Call *call, Node *const *x) {

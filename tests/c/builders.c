@@ -101,12 +101,18 @@ Node *build_softmax(Graph *graph, Node *x, Axes axes) {
                      build_spread_back(graph, share, x->shape, axes));
 }
 
+Node *build_result(Graph *graph, Node *node, int index) {
+    Node *result = node_is_tuple(node) ? ir_result(graph, node, index) : node;
+    return result->dtype == F64 ? ir_cast(graph, result, node->dtype) : result;
+}
+
 Node *build_standardised(Graph *graph, Node *x, Axes axes) {
     Node *pair = build_reduce(graph, REDUCE_MOMENTS, x, axes);
     Node *mean = build_spread_back(graph, ir_result(graph, pair, 0), x->shape, axes);
     Node *variance = build_with_number(graph, OP_ADD, ir_result(graph, pair, 1), 1e-5);
+    Node *scale = ir_cast(graph, ir_unary(graph, OP_RSQRT, variance), x->dtype);
     return ir_binary(graph, OP_MUL, ir_binary(graph, OP_SUB, x, mean),
-                     build_spread_back(graph, ir_unary(graph, OP_RSQRT, variance), x->shape, axes));
+                     build_spread_back(graph, scale, x->shape, axes));
 }
 
 Node *build_scan(Graph *graph, Reducer reducer, Node *x, int axis, bool reverse) {

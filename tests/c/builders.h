@@ -38,6 +38,9 @@ Node *build_spread_back(Graph *graph, Node *reduced, Shape shape, Axes axes);
 
 Node *build_softmax(Graph *graph, Node *x, Axes axes);
 
+/* A node, or one of its results. A variance is rounded to the precision that it was found in. */
+Node *build_result(Graph *graph, Node *node, int index);
+
 /* x less its mean, over its standard deviation. */
 Node *build_standardised(Graph *graph, Node *x, Axes axes);
 

@@ -154,9 +154,9 @@ static void check_row_shapes(const Device *device) {
         fill_uniform(c, x, 9999, 10001);
         Node *moments = build_reduce(c->graph, REDUCE_MOMENTS, x, AXES(axis));
         add_results(c, moments);
+        Node *variance = build_result(c->graph, moments, 1);
         add_output(c, ir_binary(c->graph, OP_DIV, x,
-                                build_spread_back(c->graph, ir_result(c->graph, moments, 1), shape,
-                                                  AXES(axis))));
+                                build_spread_back(c->graph, variance, shape, AXES(axis))));
         check_as_passes(c, device);
 
         c = case_start("exp_sum in one pass along %d", axis);
@@ -164,6 +164,34 @@ static void check_row_shapes(const Device *device) {
         plant_hard_rows(c, x, axis);
         add_results(c, build_reduce(c->graph, REDUCE_EXP_SUM, x, AXES(axis)));
         check_case(c, device);
+    }
+}
+
+/* Each row has its own scale, and every other one is far from zero for its spread. */
+static void check_moments_at_every_scale(const Device *device) {
+    static const double scales[] = {3e38, 1e30, 1e19, 1e17, 1, 1e-9, 1e-20, 1e-30, 1e-36};
+    enum { ROWS = 2 * COUNT_OF(scales), LENGTH = 50 };
+    for (int form = 0; form < 4; form++) {
+        const int axis = form % 2;
+        const bool in_passes = form / 2;
+        Case *c = case_start("moments at every scale along %d, in passes: %d", axis, in_passes);
+        Graph *g = c->graph;
+        Node *x = random_input(c, F32, axis ? SHAPE(ROWS, LENGTH) : SHAPE(LENGTH, ROWS));
+        Node *scale = random_input(c, F32, SHAPE(ROWS));
+        for (int row = 0; row < ROWS; row++) {
+            set_element(c, scale, row, scales[row / 2]);
+            for (int i = 0; i < LENGTH; i++)
+                set_element(c, x, axis ? row * LENGTH + i : i * ROWS + row,
+                            scales[row / 2] * random_real(c, row % 2 ? 0.999 : -1, 1));
+        }
+        Node *moments = build_reduce(g, REDUCE_MOMENTS, x, AXES(axis));
+        Node *deviation = ir_cast(g, ir_unary(g, OP_SQRT, ir_result(g, moments, 1)), F32);
+        add_output(c, ir_binary(g, OP_DIV, ir_result(g, moments, 0), scale));
+        add_output(c, ir_binary(g, OP_DIV, scale, deviation));
+        if (in_passes)
+            add_output(
+                c, ir_binary(g, OP_DIV, x, build_spread_back(g, deviation, x->shape, AXES(axis))));
+        EXPECT(uses_variant(check_case(c, device), in_passes ? "passes" : "reduce"));
     }
 }
 
@@ -227,6 +255,7 @@ static void check_chains(const Device *device) {
 
 void check_passes(const Device *device) {
     check_row_shapes(device);
+    check_moments_at_every_scale(device);
     check_chains(device);
 
     Case *c = case_start("softmax of one very long row");

@@ -1,5 +1,7 @@
 #include "template_cases.h"
 
+#include "builders.h"
+
 #include <string.h>
 
 static Arena seen_arena;
@@ -40,5 +42,5 @@ Node *flipped(Case *c, Node *x, int axis) {
 
 void add_results(Case *c, Node *node) {
     for (int i = 0; i < node_results(node); i++)
-        add_output(c, node_is_tuple(node) ? ir_result(c->graph, node, i) : node);
+        add_output(c, build_result(c->graph, node, i));
 }

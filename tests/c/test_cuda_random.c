@@ -43,7 +43,7 @@ static Node *some_input(Case *c, Shape shape) {
 
 static void add_some_outputs(Case *c, Node *node) {
     for (int i = 0; i < node_results(node); i++) {
-        Node *result = node_is_tuple(node) ? ir_result(c->graph, node, i) : node;
+        Node *result = build_result(c->graph, node, i);
         Layout layout = some_layout(c, result->shape);
         layout.alignment = result->dtype == F32 ? layout.alignment : 16;
         add_strided_output(c, result, layout);

@@ -12,7 +12,7 @@ static void plant_non_finite(Case *c, const Node *input) {
 
 static void add_results(Case *c, Node *node) {
     for (int i = 0; i < node_results(node); i++)
-        add_output(c, node_is_tuple(node) ? ir_result(c->graph, node, i) : node);
+        add_output(c, build_result(c->graph, node, i));
 }
 
 #define THIN "contract, short k on mma.sync"

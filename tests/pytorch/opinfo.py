@@ -20,7 +20,7 @@ from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils import _pytree as pytree
 
 import balun
-from balun.backend import DECOMPOSITIONS
+from balun.decompositions import DECOMPOSITIONS
 from balun.options import Options
 from balun.partition import compile_graph
 from balun.tools.correctness import Reference

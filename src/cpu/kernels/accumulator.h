@@ -84,13 +84,19 @@ INLINE void accumulator_fold(Accumulator *a, int lane, const Accumulator *b) {
         wide_sum_across(b->squares);
 }
 
+/* A NaN stays. */
+INLINE Doubles wide_not_negative(Doubles x) {
+    return (Doubles){(HalfDoubles)((vi)x.low & ~(vi)(x.low < 0)),
+                     (HalfDoubles)((vi)x.high & ~(vi)(x.high < 0))};
+}
+
 INLINE void accumulator_store(const Args *args, idx row, idx column, lanes_t live,
                               const Accumulator *a) {
     const Doubles count = wide_splat(ELEMENTS_EACH), offset = wide_div(a->sum, count);
     const vf mean = narrow(wide_add(widen(a->pivot), offset));
-    const vf variance = v_at_least(
-        narrow(wide_div(wide_sub(a->squares, wide_mul(a->sum, offset)), count)), v_splat(0));
-    store(args, row, column, live, (const float *)&mean, (const float *)&variance);
+    const Doubles variance =
+        wide_not_negative(wide_div(wide_sub(a->squares, wide_mul(a->sum, offset)), count));
+    store(args, row, column, live, (const float *)&mean, (const double *)&variance);
 }
 
 #elif ELEMENT == ELEMENT_F32 && REDUCER == REDUCE_EXP_SUM

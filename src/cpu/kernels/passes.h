@@ -23,7 +23,7 @@ INLINE void total_add(SweepKind kind, Total *total, Partial block) {
         total->sum = wide_add(total->sum, widen(block.value));
     else
         total->extreme = combined(kind, total->extreme, block.value);
-    if (kind == SWEEP_DEVIATIONS)
+    if (has_squares(kind))
         total->squares = wide_add(total->squares, widen(block.squares));
 }
 
@@ -37,7 +37,7 @@ INLINE Partial take_vector(Sweep sweep, const Args *args, idx row, idx column, i
     vf x = {0};
     call_sweep(sweep.number, args, row, column, segment, position, live, known, **held,
                (float *)&x);
-    return partial_add(sweep.kind, partial, x, lanes_as_mask(live));
+    return partial_add(args, sweep.kind, partial, x, lanes_as_mask(live));
 }
 
 /* Fetches the lines that a sweep will touch there. */
@@ -51,11 +51,15 @@ INLINE void prefetch_vector(int number, const Args *args, idx row, idx column, i
 
 INLINE void end_sweep(Sweep sweep, const Args *args, idx row, idx column, lanes_t live,
                       Partial total, Known *known) {
-    vf centre = v_load(known->centre), first, second;
-    conclude(args, sweep.kind, total, &centre, &first, &second);
-    v_store(known->centre, centre);
-    call_finish(sweep.number, args, row, column, live, true, (const float *)&first,
-                (const float *)&second, known);
+    Focus focus = {v_load(known->centre), v_load(known->zoom), v_load(known->inverse_zoom)};
+    const Results results = conclude(args, sweep.kind, total, &focus);
+    v_store(known->centre, focus.centre);
+    if (sweep.kind == SWEEP_MEAN) {
+        v_store(known->zoom, focus.zoom);
+        v_store(known->inverse_zoom, focus.inverse_zoom);
+    }
+    call_finish(sweep.number, args, row, column, live, true, (const float *)&results.first,
+                (const float *)&results.second, (const double *)&results.variance, known);
 }
 
 #endif

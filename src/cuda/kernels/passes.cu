@@ -78,7 +78,7 @@ struct Worker {
             const bool all_count = all_runs_exist && LENGTH % RUN == 0;
             UNROLL
             for (int lane = 0; lane < LANES; lane++)
-                totals[lane % OUTPUTS] = partial_add(KIND, totals[lane % OUTPUTS], x[lane],
+                totals[lane % OUTPUTS] = partial_add(args, KIND, totals[lane % OUTPUTS], x[lane],
                                                      all_count || live >> lane & 1);
         }
     }
@@ -91,8 +91,7 @@ struct Worker {
             for (int gap = 1; gap < SQUAD; gap *= 2) {
                 const int other = thread_index() % WARP ^ gap * MEMBER_STRIDE;
                 const Partial theirs = {shuffle(totals[i].value, other),
-                                        KIND == SWEEP_DEVIATIONS ? shuffle(totals[i].squares, other)
-                                                                 : 0};
+                                        has_squares(KIND) ? shuffle(totals[i].squares, other) : 0};
                 totals[i] = partial_merge(KIND, totals[i], theirs);
             }
         }
@@ -159,11 +158,18 @@ struct Worker {
             share_in_cluster<NUMBER, KIND>(totals);
 #endif
             float first[LANES] = {}, second[LANES] = {};
+            double variance[LANES] = {};
             UNROLL
-            for (int i = 0; i < OUTPUTS; i++)
-                conclude(args, KIND, totals[i], &known.centre[i], &first[i], &second[i]);
+            for (int i = 0; i < OUTPUTS; i++) {
+                Focus focus = {known.centre[i], known.zoom[i], known.inverse_zoom[i]};
+                const Results results = conclude(args, KIND, totals[i], &focus);
+                known.centre[i] = focus.centre, known.zoom[i] = focus.zoom;
+                known.inverse_zoom[i] = focus.inverse_zoom;
+                first[i] = results.first, second[i] = results.second;
+                variance[i] = results.variance;
+            }
             call_finish(NUMBER, args, row, column, outputs_live, member == 0 && rank == 0, first,
-                        second, &known);
+                        second, variance, &known);
         }
     }
 };

@@ -4,6 +4,7 @@
  * and there is one segment. With SPLITS > 1 that many blocks share an output and leave States in
  * PARTIALS, which a second launch with GATHERING merges. The order never varies. */
 #include "cuda/kernels/team.cuh"
+#include "emit/kernels/zoom.h"
 
 constexpr int OUTPUTS = ALONG ? 1 : LANES; /* Of one thread. */
 constexpr int RUN = ALONG ? LANES : 1;     /* Elements of one output in one hook call. */
@@ -18,26 +19,32 @@ constexpr int BATCH = DEPTH * RUN;
 /* A batch is summed in float32 and batches in double: no drift, and few conversions. */
 INLINE State state_of_batch(const Element (&x)[BATCH], const bool (&live)[BATCH],
                             const idx (&position)[BATCH]) {
-#if ELEMENT == ELEMENT_F32 && (REDUCER == REDUCE_SUM || REDUCER == REDUCE_MOMENTS)
-    float sum = 0, count = 0;
+#if ELEMENT == ELEMENT_F32 && REDUCER == REDUCE_SUM
+    float sum = 0;
+    UNROLL
+    for (int i = 0; i < BATCH; i++)
+        sum += live[i] ? x[i] : 0;
+    return state_of(sum, 0);
+#elif ELEMENT == ELEMENT_F32 && REDUCER == REDUCE_MOMENTS
+    float shares = 0, energy = 0, count = 0;
     UNROLL
     for (int i = 0; i < BATCH; i++) {
-        sum += live[i] ? x[i] : 0;
+        const float value = live[i] ? x[i] : 0;
+        shares = fmaf(value, 1.0f / BATCH, shares);
+        energy = fmaf(value, value, energy);
         count += live[i] ? 1 : 0;
     }
-#if REDUCER == REDUCE_SUM
-    return state_of(sum, 0);
-#else
-    const float mean = sum * fast_reciprocal(count), pivot = mean - mean == 0 ? mean : 0;
+    const float mean = shares * (BATCH * fast_reciprocal(count));
+    const float pivot = mean - mean == 0 ? mean : 0, zoom = zoom_for(energy);
     float rest = 0, squares = 0;
     UNROLL
     for (int i = 0; i < BATCH; i++) {
-        const float difference = live[i] ? x[i] - pivot : 0;
+        const float difference = live[i] ? fmaf(x[i], zoom, -pivot * zoom) : 0;
         rest += difference;
         squares = fmaf(difference, difference, squares);
     }
-    return {count, pivot, rest, squares};
-#endif
+    const double back = inverse_zoom_for(energy);
+    return {count, pivot, rest * back, squares * back * back};
 #elif ELEMENT == ELEMENT_F32 && REDUCER == REDUCE_EXP_SUM
     float peak = -INFINITE, sum = 0;
     UNROLL

@@ -67,7 +67,7 @@ INLINE Element state_first(State a) {
 
 #elif REDUCER == REDUCE_MOMENTS
 
-typedef Element Second;
+typedef double Second;
 
 /* Sums of differences from `pivot`, one of the elements, so that a large mean cancels nothing. */
 typedef struct State {

@@ -1,0 +1,103 @@
+"""What tracing makes of the operators that the C library lacks, or that it would trace wrongly."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._decomp import decomposition_table, get_decompositions
+from torch._prims_common import suggest_memory_format
+from torch.utils._pytree import tree_flatten, tree_unflatten
+
+aten = torch.ops.aten
+
+# Operators that the C library lacks, but that PyTorch can spell with ones that it has. Every other
+# is kept whole, for the library to lower or decline.
+DECOMPOSED = """
+    cudnn_batch_norm native_layer_norm_backward
+    native_group_norm_backward elu_backward hardsigmoid_backward hardswish_backward mish_backward
+    softplus_backward glu_backward native_dropout_backward
+    mse_loss mse_loss_backward smooth_l1_loss smooth_l1_loss_backward huber_loss huber_loss_backward
+    binary_cross_entropy binary_cross_entropy_with_logits soft_margin_loss
+    pixel_shuffle pixel_unshuffle channel_shuffle rot90 trace addr count_nonzero nansum
+    heaviside logit sinc deg2rad rad2deg logaddexp2 special_entr special_xlog1py
+    diag_embed dist linalg_cross im2col vdot
+    logit_backward binary_cross_entropy_backward _prelu_kernel_backward log_sigmoid_backward
+    _fused_rms_norm_backward
+"""
+DECOMPOSITIONS: Any = get_decompositions([getattr(aten, name) for name in DECOMPOSED.split()])
+
+BATCH_NORM_GRADIENTS = decomposition_table[aten.native_batch_norm_backward.default]
+
+
+def batch_norm_gradients(slope: Tensor, x: Tensor, weight: Tensor | None, *rest: Any) -> Any:
+    """From the normalised input. PyTorch's formula squares the inverse deviation, which underflows
+    for inputs beyond 1e19."""
+    *_, mean, inverse_deviation, training, _, wanted = rest
+    if training:
+        wide = torch.promote_types(x.dtype, torch.float32)
+        others, each = [0, *range(2, x.dim())], [-1] + [1] * (x.dim() - 2)
+        count = math.prod(x.shape[axis] for axis in others)
+        scale, slope = inverse_deviation.to(wide).view(each), slope.to(wide)
+        normal = (x.to(wide) - mean.to(wide).view(each)) * scale
+        of_weight, of_bias = (slope * normal).sum(others), slope.sum(others)
+        rest_of_slope = (
+            slope - normal * (of_weight / count).view(each) - (of_bias / count).view(each)
+        )
+        of_input = rest_of_slope * (scale if weight is None else scale * weight.view(each))
+        narrow = (x if weight is None else weight).dtype
+        of_weight = of_weight.to(narrow) if wanted[1] else None
+        of_bias = of_bias.to(narrow) if wanted[2] else None
+    else:
+        of_input, of_weight, of_bias = BATCH_NORM_GRADIENTS(slope, x, weight, *rest)
+    if x.is_cpu:
+        of_input = of_input.contiguous(memory_format=suggest_memory_format(x))
+    return of_input.to(x.dtype), of_weight, of_bias
+
+
+DECOMPOSITIONS[aten.native_batch_norm_backward.default] = batch_norm_gradients
+
+
+def keep_channels_last(operator: Any, position: int) -> None:
+    """Give the first result the layout of one argument, as eager does on the CPU. PyTorch's
+    tracing would make it contiguous."""
+    usual = DECOMPOSITIONS.get(operator, lambda *_: NotImplemented)
+
+    def decompose(*arguments: Any) -> Any:
+        x = arguments[position]
+        layout = suggest_memory_format(x)
+        if not x.is_cpu or layout == torch.contiguous_format:
+            return usual(*arguments)
+        x = x.clone(memory_format=torch.contiguous_format)
+        results, structure = tree_flatten(
+            operator(*arguments[:position], x, *arguments[position + 1 :])
+        )
+        if results[0] is not None:
+            results[0] = results[0].contiguous(memory_format=layout)
+        return tree_unflatten(results, structure)
+
+    DECOMPOSITIONS[operator] = decompose
+
+
+keep_channels_last(aten.native_group_norm.default, 0)
+keep_channels_last(aten.native_group_norm_backward.default, 1)
+keep_channels_last(aten.reflection_pad3d.default, 0)
+keep_channels_last(aten.replication_pad3d.default, 0)
+
+
+def in_usual_layout(operator: Any) -> None:
+    """Make the first result contiguous or channels-last, as eager does on the CPU. PyTorch's
+    tracing would give it any order of axes that the input has."""
+
+    def decompose(x: Tensor, *arguments: Any) -> Any:
+        layout = suggest_memory_format(x)
+        if not x.is_cpu or x.is_contiguous(memory_format=layout):
+            return NotImplemented
+        return operator(x.contiguous(memory_format=layout), *arguments)
+
+    DECOMPOSITIONS[operator] = decompose
+
+
+in_usual_layout(aten._native_batch_norm_legit.no_stats)
+in_usual_layout(aten._native_batch_norm_legit_functional.default)
+in_usual_layout(aten._native_batch_norm_legit_no_training.default)
