@@ -43,6 +43,7 @@ check-aarch64:
 
 lint: build
 	clang-format --dry-run --Werror $(C_FILES)
+	tests/lint/check_layers.sh
 	printf '%s\n' $(TIDY_FILES) | xargs -P $(JOBS) -n 1 clang-tidy -p build --quiet
 	rm -rf $(KERNEL_UNITS) && mkdir $(KERNEL_UNITS) && build/tests/write_kernel_units $(KERNEL_UNITS)
 	ls $(KERNEL_UNITS)/*.c | xargs -P $(JOBS) -I {} \
