@@ -32,7 +32,7 @@ Executable *compile_for_device(Case *c, const Device *device) {
                         (input->data - input->block);
     }
     Backend *backend = device->backend(c->arena);
-    return executable_create(c->arena, schedule_graph(c->graph, backend), backend, NULL, frozen);
+    return executable_create(c->arena, schedule_graph(c->graph, backend), backend, c->session, frozen);
 }
 
 typedef struct Mapping {
@@ -112,4 +112,13 @@ Executable *check_on_device(Case *c, const Device *device, const char *variant) 
     const Outcome expected = outcome_of_interpreter(c);
     expect_same_outcome(c, &actual, &expected);
     return executable;
+}
+
+int check_in_one_session(void (*check)(const void *row, Session *session), const void *rows, size_t row_bytes, int count) {
+    Session *session = session_create();
+    for (int i = 0; i < count; i++)
+        check((const char *)rows + (size_t)i * row_bytes, session);
+    const int binaries = shared_count(session->routines);
+    session_release(session);
+    return binaries;
 }

@@ -60,6 +60,7 @@ typedef struct Case {
     /* A float passes within tolerance * (|expected| + min(1, RMS)). 0 means that of its type:
      * 1e-4 for float32, 1e-2 for half types and 1e-10 for float64. */
     double tolerance;
+    Session *session; /* To compile in, or null. */
 } Case;
 
 /* Releases the last case. The name seeds the random numbers. */
@@ -128,5 +129,9 @@ bool uses_variant(const Executable *executable, const char *variant);
 
 /* Compiles, expects `variant` (unless NULL), runs, and compares with the interpreter. */
 Executable *check_on_device(Case *c, const Device *device, const char *variant);
+
+/* Calls `check` on each row of a table, with one session. Returns how many binaries they needed. */
+int check_in_one_session(void (*check)(const void *row, Session *session), const void *rows, size_t row_bytes, int count);
+#define CHECK_IN_ONE_SESSION(check, rows) check_in_one_session(check, rows, sizeof *(rows), COUNT_OF(rows))
 
 #endif

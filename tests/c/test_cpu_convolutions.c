@@ -41,32 +41,19 @@ static Case *lowered(Form form) {
     return c;
 }
 
-/* Returns how many binaries it needed that the session did not have. */
-static int check_form(Form form, Session *session) {
+static void check_form(const void *row, Session *session) {
+    const Form form = *(const Form *)row;
     Case *c = lowered(form);
-    const int known = shared_count(session->routines);
-    const void *frozen[] = {NULL, form.frozen ? c->inputs.items[1].data : NULL};
-    Backend *backend = cpu_backend(c->arena);
-    const Executable *executable =
-        executable_create(c->arena, schedule_graph(c->graph, backend), backend, session, frozen);
+    c->session = session;
+    const Executable *executable = compile_for_device(c, &cpu);
     EXPECT(uses_variant(executable, form.variant));
     EXPECT(!form.frozen || executable->step_count == 1);
     const Outcome actual = outcome_on_device(c, &cpu, executable);
     const Outcome expected = outcome_of_interpreter(c);
     expect_same_outcome(c, &actual, &expected);
-    return shared_count(session->routines) - known;
 }
 
-static int check_forms(const Form *forms, int count) {
-    Session *session = session_create();
-    int binaries = 0;
-    for (int i = 0; i < count; i++)
-        binaries += check_form(forms[i], session);
-    session_release(session);
-    return binaries;
-}
-
-#define CHECK_FORMS(...) check_forms((Form[]){__VA_ARGS__}, COUNT_OF(((Form[]){__VA_ARGS__})))
+#define CHECK_FORMS(...) CHECK_IN_ONE_SESSION(check_form, ((Form[]){__VA_ARGS__}))
 
 #define ROWS "direct along rows"
 #define CHANNELS "direct along channels"
@@ -125,7 +112,7 @@ static void test_sizes_share_binaries(void) {
     for (int i = 0; i < COUNT_OF(images); i++)
         forms[i] = (Form){images[i], "32, 8, 3, 3",         "stride=[2], padding=[1]",
                           CHANNELS,  .channels_last = true, .sizes_vary = true};
-    EXPECT(check_forms(forms, COUNT_OF(forms)) <= 3);
+    EXPECT(CHECK_IN_ONE_SESSION(check_form, forms) <= 3);
 }
 
 int main(int argc, char **argv) {

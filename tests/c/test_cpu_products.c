@@ -52,8 +52,8 @@ static Outcome expected_outcome(Case *c, Form form) {
     return outcome;
 }
 
-/* Returns how many binaries it needed that the session did not have. */
-static int check_form(Form form, Session *session) {
+static void check_form(const void *row, Session *session) {
+    const Form form = *(const Form *)row;
     Case *c = case_start("%lld x [%lld, %lld, %lld]", (long long)form.batch, (long long)form.m,
                          (long long)form.n, (long long)form.k);
     Graph *g = c->graph;
@@ -63,29 +63,16 @@ static int check_form(Form form, Session *session) {
     Node *product = build_matmul(g, form.prologue ? ir_unary(g, OP_ABS, a) : a, b, false);
     add_output(c, build_along(g, OP_ADD, product, random_input(c, F32, SHAPE(form.n)), 2));
 
-    const int known = shared_count(session->routines);
-    const void *frozen[] = {NULL, form.frozen ? c->inputs.items[1].data : NULL, NULL};
-    Backend *backend = cpu_backend(c->arena);
-    const Executable *executable =
-        executable_create(c->arena, schedule_graph(g, backend), backend, session, frozen);
+    c->session = session;
+    const Executable *executable = compile_for_device(c, &cpu);
     EXPECT(executable->step_count == 1);
     EXPECT(!form.variant || uses_variant(executable, form.variant));
     const Outcome actual = outcome_on_device(c, &cpu, executable);
     const Outcome expected = expected_outcome(c, form);
     expect_same_outcome(c, &actual, &expected);
-    return shared_count(session->routines) - known;
 }
 
-static int check_forms(const Form *forms, int count) {
-    Session *session = session_create();
-    int binaries = 0;
-    for (int i = 0; i < count; i++)
-        binaries += check_form(forms[i], session);
-    session_release(session);
-    return binaries;
-}
-
-#define CHECK_FORMS(...) check_forms((Form[]){__VA_ARGS__}, COUNT_OF(((Form[]){__VA_ARGS__})))
+#define CHECK_FORMS(...) CHECK_IN_ONE_SESSION(check_form, ((Form[]){__VA_ARGS__}))
 
 static void test_blocks(void) {
     CHECK_FORMS({1, 16, 101, 4500, "turned", .b_transposed = true},
@@ -123,7 +110,7 @@ static void test_varying_rows(void) {
         for (int i = 0; i < COUNT_OF(rows); i++)
             forms[i] = (Form){
                 1, rows[i], 83, 40, .b_transposed = true, .frozen = frozen, .sizes_vary = true};
-        EXPECT(check_forms(forms, COUNT_OF(forms)) == 2);
+        EXPECT(CHECK_IN_ONE_SESSION(check_form, forms) == 2);
     }
 }
 
@@ -135,7 +122,7 @@ static void test_varying_everything(void) {
     Form forms[COUNT_OF(sizes)];
     for (int i = 0; i < COUNT_OF(sizes); i++)
         forms[i] = (Form){sizes[i][0], sizes[i][1], sizes[i][2], sizes[i][3], .sizes_vary = true};
-    EXPECT(check_forms(forms, COUNT_OF(forms)) <= 3);
+    EXPECT(CHECK_IN_ONE_SESSION(check_form, forms) <= 3);
 }
 
 /* Binaries that serve any sizes make it cheap to try many ways of cutting the work. */
@@ -157,7 +144,7 @@ static void test_random_sizes(void) {
             form += form->m * form->n * form->k < MOST_PRODUCTS &&
                     (form->m + form->n) * form->k + form->m * form->n < MOST_ELEMENTS;
         }
-        check_forms(forms, TRIALS);
+        CHECK_IN_ONE_SESSION(check_form, forms);
     }
 }
 
