@@ -32,7 +32,8 @@ Executable *compile_for_device(Case *c, const Device *device) {
                         (input->data - input->block);
     }
     Backend *backend = device->backend(c->arena);
-    return executable_create(c->arena, schedule_graph(c->graph, backend), backend, c->session, frozen);
+    return executable_create(c->arena, schedule_graph(c->graph, backend), backend, c->session,
+                             frozen);
 }
 
 typedef struct Mapping {
@@ -114,7 +115,8 @@ Executable *check_on_device(Case *c, const Device *device, const char *variant) 
     return executable;
 }
 
-int check_in_one_session(void (*check)(const void *row, Session *session), const void *rows, size_t row_bytes, int count) {
+int check_in_one_session(void (*check)(const void *row, Session *session), const void *rows,
+                         size_t row_bytes, int count) {
     Session *session = session_create();
     for (int i = 0; i < count; i++)
         check((const char *)rows + (size_t)i * row_bytes, session);

@@ -131,7 +131,9 @@ bool uses_variant(const Executable *executable, const char *variant);
 Executable *check_on_device(Case *c, const Device *device, const char *variant);
 
 /* Calls `check` on each row of a table, with one session. Returns how many binaries they needed. */
-int check_in_one_session(void (*check)(const void *row, Session *session), const void *rows, size_t row_bytes, int count);
-#define CHECK_IN_ONE_SESSION(check, rows) check_in_one_session(check, rows, sizeof *(rows), COUNT_OF(rows))
+int check_in_one_session(void (*check)(const void *row, Session *session), const void *rows,
+                         size_t row_bytes, int count);
+#define CHECK_IN_ONE_SESSION(check, rows)                                                          \
+    check_in_one_session(check, rows, sizeof *(rows), COUNT_OF(rows))
 
 #endif
