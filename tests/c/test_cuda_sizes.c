@@ -147,7 +147,7 @@ static void check_results(void *row) {
 static int count_binaries(const Session *session) {
     int count = 0;
     for (const Shared *shared = session->routines; shared; shared = shared->next)
-        count += ((const Routine *)shared)->path != NULL;
+        count += ((const Routine *)shared)->binary.length > 0;
     return count;
 }
 
