@@ -46,6 +46,28 @@ static Value lower_arange(const Call *call) {
     return tensor_value(ir_cast(g, x, dtype));
 }
 
+/* Each half is counted from its own end, as in eager, so that both ends are exact. */
+static Value lower_linspace(const Call *call) {
+    Graph *g = call->graph;
+    const int64_t steps = call->arg[2].integer;
+    const DType dtype = dtype_or(&call->arg[3], F32), working = compute_dtype(dtype);
+    const Shape shape = SHAPE(steps);
+    check_shape(&shape);
+    if (!dtype_is_float(dtype))
+        fail(BALUN_UNSUPPORTED, "which integers it gives depends on how eager rounds");
+    Node *start = widened(g, operand_as(g, &call->arg[0], dtype, shape));
+    Node *end = widened(g, operand_as(g, &call->arg[1], dtype, shape));
+    if (steps <= 1)
+        return tensor_value(ir_cast(g, start, dtype));
+    const int64_t half = steps / 2;
+    Node *step = over(g, sub(g, end, start), (double)(steps - 1)), *index = ir_iota(g, steps);
+    Node *early = less(g, index, like(g, index, (double)half));
+    Node *distance =
+        ir_cast(g, where(g, early, index, plus(g, index, (double)(1 - steps))), working);
+    return tensor_value(
+        ir_cast(g, ir_ternary(g, OP_FMA, step, distance, where(g, early, start, end)), dtype));
+}
+
 static Value lower_eye(const Call *call) {
     Graph *g = call->graph;
     const Shape shape = SHAPE(call->arg[0].integer, call->arg[call->count - 2].integer);
@@ -73,6 +95,7 @@ const Operator fill_operators[] = {
     {"new_empty", "Tensor self, int[] size" DTYPE, lower_fill, 0},
     {"arange", "Number end" DTYPE, lower_arange},
     {"arange", "Number start, Number end, Number step=1" DTYPE, lower_arange},
+    {"linspace", "Number start, Number end, int steps" DTYPE, lower_linspace},
     {"eye", "int n" DTYPE, lower_eye},
     {"eye", "int n, int m" DTYPE, lower_eye},
     {0},

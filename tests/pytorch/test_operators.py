@@ -260,6 +260,14 @@ def test_fills(check):
     check(f, torch.randn(3, dtype=torch.float64))
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
+def test_linspace(check, dtype):
+    ranges = (0, 1, 7), (3.5, -2, 40), (2, 5, 2), (4, 9, 1), (0, 1, 0), (1, INF, 4), (NAN, 1, 3)
+    check(
+        lambda x: [torch.linspace(*r, dtype=dtype, device=x.device) for r in ranges], torch.ones(1)
+    )
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 def test_reductions(check, dtype):
     def f(x):
