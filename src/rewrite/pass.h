@@ -25,15 +25,16 @@ Node *pass_rebuilt(const Pass *pass, Node *node);
 /* The operand of a contraction that has more uses: in a loop, the weights. */
 Node *pass_shared_operand(const Pass *pass, const Node *contraction);
 
-/* The rewrites, each in the file of its first word. */
+/* The rewrites, in the order that rewrite.c runs them. docs/rewrites.md names their files. */
 void fuse_attention(Graph *graph);
 void split_contractions(Graph *graph);
 void reroll_loops(Graph *graph, int64_t weight_bytes);
 void batch_concats(Graph *graph);
 void batch_contractions(Graph *graph);
+void average_before_contracting(Graph *graph);
 void extremes_with_positions(Graph *graph);
 void simplify_maps(Graph *graph);
-void average_before_contracting(Graph *graph);
 void nest_concats(Graph *graph);
+void drop_idle_checks(Graph *graph);
 
 #endif

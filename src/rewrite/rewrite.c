@@ -15,5 +15,6 @@ void rewrite_graph(Graph *graph, int64_t loop_weight_bytes) {
     extremes_with_positions(graph);
     simplify_maps(graph);
     nest_concats(graph);
+    drop_idle_checks(graph);
     graph_verify(graph);
 }

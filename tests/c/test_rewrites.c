@@ -1,5 +1,8 @@
-/* Averaging ahead of a contraction, and simplification, against the interpreter. */
+/* Averaging ahead of a contraction, simplification and the smaller rewrites, against the
+ * interpreter. */
 #include "builders.h"
+#include "lower/lower.h"
+#include "rewrite/rewrite.h"
 
 #include <float.h>
 #include <math.h>
@@ -205,9 +208,51 @@ static void test_mish(void) {
     }
 }
 
+/* Of a table with 6 rows. */
+static int checks_left(const char *indices) {
+    Case *c = case_start("rows by %s", indices);
+    Program program = {.arena = c->arena};
+    program_parse(&program, formatted(c->arena,
+                                      "balun 1\ninput x: f32[6, 7]\ninput i: i64[6]\n"
+                                      "n = arange(6)\noutput index(x, [%s])\n",
+                                      indices));
+    lower_program(&program, &(balun_options){0}, c->graph);
+    rewrite_graph(c->graph, 0);
+    return c->graph->checks.count;
+}
+
+static void test_checks_that_cannot_fail(void) {
+    static const char *const safe[] = {"n",
+                                       "flip(n, [0])",
+                                       "sub(n, 6)",
+                                       "mul(arange(3), 2)",
+                                       "clamp(i, 0, 5)",
+                                       "argmax(x, 0)",
+                                       "constant_pad_nd(n, [1, 1], 5)",
+                                       "where(lt(i, 0), n, 0)"};
+    static const char *const unsafe[] = {"i",
+                                         "add(n, 1)",
+                                         "sub(n, 7)",
+                                         "mul(n, -2)",
+                                         "sub(5, mul(n, 3))",
+                                         "clamp(i, 0, 6)",
+                                         "clamp_max(i, 5)",
+                                         "argmax(x, 1)",
+                                         "max(i, 0).0",
+                                         "constant_pad_nd(n, [1, 1], 6)",
+                                         "where(lt(i, 0), n, 6)",
+                                         "where(lt(select(x, 1, 0), 0), n, 6)",
+                                         "mul(n, 4611686018427387904)",
+                                         "bitwise_or(n, 4)"};
+    for (int i = 0; i < COUNT_OF(safe); i++)
+        EXPECT(checks_left(safe[i]) == 0);
+    for (int i = 0; i < COUNT_OF(unsafe); i++)
+        EXPECT(checks_left(unsafe[i]) == 1);
+}
+
 int main(int argc, char **argv) {
     return RUN_TESTS(argc, argv, TEST(test_average_moves), TEST(test_global_sum_and_linear_mean),
                      TEST(test_tf32_rounds_before_the_average), TEST(test_extreme_values),
                      TEST(test_average_stays), TEST(test_long_windows_share_their_core),
-                     TEST(test_identities), TEST(test_mish));
+                     TEST(test_identities), TEST(test_mish), TEST(test_checks_that_cannot_fail));
 }
