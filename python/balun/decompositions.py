@@ -34,6 +34,7 @@ def batch_norm_gradients(slope: Tensor, x: Tensor, weight: Tensor | None, *rest:
     """From the normalised input. PyTorch's formula squares the inverse deviation, which underflows
     for inputs beyond 1e19."""
     *_, mean, inverse_deviation, training, _, wanted = rest
+    of_bias: Tensor | None
     if training:
         wide = torch.promote_types(x.dtype, torch.float32)
         others, each = [0, *range(2, x.dim())], [-1] + [1] * (x.dim() - 2)

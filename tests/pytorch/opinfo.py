@@ -104,7 +104,9 @@ def run_operator(arguments, position):
     op, tally, reached = op_db[position], Counter(), set()
     options = Options(reference=not arguments.kernels)
     supported = op.supported_dtypes(arguments.device)
-    passes = [(name, lambda f: f) for name in arguments.dtypes if DTYPE_NAMED[name] in supported]
+    # Float32 first, or an operator that is declined on integers would be given up.
+    dtypes = sorted(arguments.dtypes, key=lambda name: name != "f32")
+    passes = [(name, lambda f: f) for name in dtypes if DTYPE_NAMED[name] in supported]
     if arguments.gradients and op.supports_autograd and torch.float32 in supported:
         passes.append(("f32", gradients_of))
     for dtype, wrap in passes:
