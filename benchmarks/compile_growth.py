@@ -1,8 +1,14 @@
-"""Balun's share of a cold compile, at one depth and at ten times that."""
+"""Balun's share of a cold compile, at one size of graph and at ten times that.
+
+Arguments choose the models whose names contain them. tests/c/test_scale.c has many more graphs,
+without PyTorch or the C compiler.
+"""
 
 import os
+import sys
 import tempfile
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import nn
@@ -26,6 +32,28 @@ def layers(make: Callable[[], nn.Module]) -> Callable[[int], nn.Module]:
     return lambda count: nn.Sequential(*[make() for _ in range(count)])
 
 
+class Function(nn.Module):
+    def __init__(self, function: Callable[[torch.Tensor, int], object], count: int) -> None:
+        super().__init__()
+        self.function, self.count = function, count
+
+    def forward(self, x: torch.Tensor) -> object:
+        return self.function(x, self.count)
+
+
+def chain(step: Callable[[torch.Tensor], torch.Tensor]) -> Callable[[int], nn.Module]:
+    def repeat(x: torch.Tensor, count: int) -> torch.Tensor:
+        for _ in range(count):
+            x = step(x)
+        return x + 1
+
+    return partial(Function, repeat)
+
+
+def wide(join: Callable[[list[torch.Tensor]], object]) -> Callable[[int], nn.Module]:
+    return partial(Function, lambda x, count: join([x.flip(1) * i for i in range(count)]))
+
+
 MODELS = {
     "transformer layers": (layers(lambda: nn.TransformerEncoderLayer(64, 4, batch_first=True)), 6),
     "convolution blocks": (
@@ -33,9 +61,17 @@ MODELS = {
         20,
     ),
     "recurrent steps": (Steps, 50),
+    "pointwise steps": (chain(torch.sin), 100),
+    "views": (chain(lambda x: x.transpose(0, 1)), 100),
+    "diamonds": (chain(lambda x: x.abs() - x.neg()), 40),
+    "parts of a concat": (wide(torch.cat), 50),
+    "terms of a sum": (wide(sum), 50),
+    "outputs": (wide(list), 50),
 }
 
 for name, (make, few) in MODELS.items():
+    if sys.argv[1:] and not any(part in name for part in sys.argv[1:]):
+        continue
     for count in (few, 10 * few):
         torch.compiler.reset()
         fast = torch.compile(make(count).eval(), backend="balun", options={"strict": True})

@@ -66,3 +66,14 @@ target_link_libraries(write_kernel_units PRIVATE balun_test_support balun_core)
 
 add_executable(print_launches replay/print_launches.c)
 target_link_libraries(print_launches PRIVATE balun_test_support balun_core)
+
+# These tests stand between the library and the functions that they name.
+function(wrap test)
+  list(TRANSFORM ARGN PREPEND LINKER:--wrap=)
+  target_link_options(${test} PRIVATE ${ARGN})
+endfunction()
+wrap(test_scale malloc calloc free compiler_build library_load)
+wrap(test_faults openat write statvfs)
+wrap(test_allocation malloc calloc posix_memalign free mmap pthread_create posix_spawnp memfd_create
+     open openat mkdir write fdopendir scandirat arena_alloc arena_copy arena_grow arena_child
+     arena_defer)

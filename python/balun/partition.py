@@ -190,8 +190,21 @@ class Partition:
                 with self.outer.inserting_after(item[0]):
                     self.placed[step] = self.outer.call_function(operator.getitem, item)
             else:
-                self.placed[step] = self.outer.node_copy(step, self.place)
+                self.copy_with_operands(step)
         return self.placed[step]
+
+    def copy_with_operands(self, wanted: fx.Node) -> None:
+        """Without recursion, since a loop can make a chain of thousands of views."""
+        pending = [wanted]
+        while pending:
+            node = pending.pop()
+            missing = [
+                x for x in node.all_input_nodes if x not in self.placed and x not in self.owner
+            ]
+            if missing:
+                pending += [node, *missing[::-1]]
+            elif node not in self.placed:
+                self.placed[node] = self.outer.node_copy(node, self.place)
 
     def call(self, segment: Segment) -> fx.Node:
         segment.gather(self.floating)

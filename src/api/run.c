@@ -73,8 +73,8 @@ static void execute(void *context) {
     char *workspace = buffers->workspace;
     if (compiled->workspace_bytes)
         workspace += -(uintptr_t)workspace % TEMPORARY_ALIGNMENT;
-    executable_run(compiled, first, count, buffers->inputs, buffers->outputs, workspace,
-                   buffers->stream);
+    executable_run(&run->arena, compiled, first, count, buffers->inputs, buffers->outputs,
+                   workspace, buffers->stream);
 }
 
 static balun_status executed(Run run) {

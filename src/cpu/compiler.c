@@ -141,8 +141,9 @@ Bytes compiler_build(const Compiler *compiler, Arena *arena, const char *source)
     fchmodat(dirfd(workshop->folder), name, 0600, 0); /* Whatever the umask is. */
     const Bytes binary = private_file(arena, workshop->folder, name);
     if (!is_whole_library(binary))
-        fail(BALUN_TOOLCHAIN, "the C compiler '%s' reported success but left no library; " REMEDY,
-             compiler->command.items[0]);
+        fail(BALUN_TOOLCHAIN,
+             "the C compiler '%s' reported success but left no library (%s); " REMEDY,
+             compiler->command.items[0], binary.data ? "its output is not one" : strerror(errno));
     arena_release(building);
     return binary;
 }

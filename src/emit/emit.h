@@ -43,13 +43,14 @@ typedef struct Launch {
     int kernel; /* Its position in the plan. */
     int64_t geometry[4]; /* The back end's own. */
     Turn turn;
+    int source_number; /* Its position among the schedule's. */
 } Launch;
 
 typedef struct Schedule {
     Plan *plan;
     LIST(Launch) launches;
-    LIST(const Source *)
-    sources; /* Each distinct one: launches with equal sources share the pointer. */
+    LIST(const Source *) sources; /* Each distinct one, once. */
+    int *table, table_size;       /* By hash: the position of each among them, from 1. */
 } Schedule;
 
 /* A hook's parameter: a row-major position within some axes. With no axes it is ignored. */

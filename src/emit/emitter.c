@@ -80,19 +80,35 @@ void emit_reducer(Emitter *emitter, const Node *reduce_or_scan) {
     emit_constant(emitter, "LONG_POSITIONS", length >= INT32_MAX);
 }
 
-/* The steps of an unrolled loop repeat a few headers thousands of times; they share one source. */
-static const Source *shared_source(Schedule *schedule, const Source *source) {
-    for (int i = schedule->sources.count - 1; i >= 0; i--) {
-        const Source *known = schedule->sources.items[i];
-        if (source_same_pattern(known, source) &&
-            !memcmp(known->numbers, source->numbers, (size_t)source->count * sizeof(int64_t)))
-            return known;
+static int *slot_for(const Schedule *schedule, const Source *source) {
+    const size_t bytes = (size_t)source->count * sizeof(int64_t);
+    const uint64_t hash = hash_bytes(source->hash, source->numbers, bytes);
+    for (uint64_t at = hash ^ hash >> 32;; at++) {
+        int *slot = &schedule->table[at % (uint64_t)schedule->table_size];
+        const Source *known = *slot ? schedule->sources.items[*slot - 1] : NULL;
+        if (!known || (source_same_pattern(known, source) &&
+                       (!bytes || !memcmp(known->numbers, source->numbers, bytes))))
+            return slot;
     }
+}
+
+/* The steps of an unrolled loop repeat a few headers thousands of times; they share one source. */
+static int number_of_source(Schedule *schedule, const Source *source) {
     Arena *arena = schedule->plan->arena;
-    Source *copy = NEW(arena, Source);
-    *copy = source_copy(arena, source);
-    PUSH(arena, schedule->sources, copy);
-    return copy;
+    if (2 * schedule->sources.count >= schedule->table_size) {
+        schedule->table_size = 8 * schedule->sources.count + 64;
+        schedule->table = NEW_ARRAY(arena, int, schedule->table_size);
+        for (int i = 0; i < schedule->sources.count; i++)
+            *slot_for(schedule, schedule->sources.items[i]) = i + 1;
+    }
+    int *slot = slot_for(schedule, source);
+    if (!*slot) {
+        Source *copy = NEW(arena, Source);
+        *copy = source_copy(arena, source);
+        PUSH(arena, schedule->sources, copy);
+        *slot = schedule->sources.count;
+    }
+    return *slot - 1;
 }
 
 Launch *emitter_finish(Emitter *emitter, const char *variant, const char *prelude,
@@ -102,8 +118,10 @@ Launch *emitter_finish(Emitter *emitter, const char *variant, const char *prelud
     const Source source = source_from(
         arena_scratch(schedule->plan->arena), prelude, body, &emitter->constants, &emitter->hooks,
         (int)max_of(emitter->operands.count, 1), emitter->largest_index < INT32_MAX / 2);
+    const int number = number_of_source(schedule, &source);
     const Launch launch = {.variant = variant,
-                           .source = shared_source(schedule, &source),
+                           .source = schedule->sources.items[number],
+                           .source_number = number,
                            .operands = emitter->operands.items,
                            .operand_count = emitter->operands.count};
     PUSH(schedule->plan->arena, schedule->launches, launch);

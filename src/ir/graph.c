@@ -177,14 +177,16 @@ Node *ir_ternary(Graph *graph, Op op, Node *a, Node *b, Node *c) {
 Node *ir_concat(Graph *graph, Node *const *parts, int count, int axis) {
     Node concat = {
         .kind = NODE_CONCAT, .dtype = parts[0]->dtype, .shape = parts[0]->shape, .axis = axis};
-    Node **filled = NEW_ARRAY(graph->arena, Node *, count);
     int kept = 0;
     concat.shape.dim[axis] = 0;
     for (int i = 0; i < count; i++) {
         concat.shape.dim[axis] += parts[i]->shape.dim[axis];
-        if (parts[i]->shape.dim[axis])
-            filled[kept++] = parts[i];
+        kept += parts[i]->shape.dim[axis] != 0;
     }
+    Node **filled = kept < count ? NEW_ARRAY(graph->arena, Node *, kept) : (Node **)parts;
+    for (int i = 0, at = 0; kept < count && i < count; i++)
+        if (parts[i]->shape.dim[axis])
+            filled[at++] = parts[i];
     return kept == 1 ? filled[0] : computed(graph, concat, filled, kept);
 }
 

@@ -93,20 +93,21 @@ static void verify_contract(const Node *node) {
 }
 
 /* Part of a cell, which may use the first `params` params. */
-static void verify_expression(const Node *node, int params, bool *seen) {
-    if (seen[node->id])
+/* `seen` has, by id, the last loop or attention in whose expressions each node was found. */
+static void verify_expression(const Node *node, int params, const Node *owner, const Node **seen) {
+    if (seen[node->id] == owner)
         return;
-    seen[node->id] = true;
+    seen[node->id] = owner;
     RULE(node->shape.rank == 0);
     RULE(node->kind == NODE_MAP || node->kind == NODE_CONST || node->kind == NODE_PARAM);
     RULE(node->kind != NODE_PARAM || node->index < params);
     if (node->kind == NODE_MAP)
         verify_map(node);
     for (int i = 0; i < node->arg_count; i++)
-        verify_expression(node->args[i], params, seen);
+        verify_expression(node->args[i], params, owner, seen);
 }
 
-static void verify_loop(const Node *node, Arena *arena) {
+static void verify_loop(const Node *node, const Node **seen) {
     const Cell *cell = node->cell;
     RULE(node->dtype == F32 && node->shape.rank == 3);
     RULE(cell->states >= 1 && cell->states <= MAX_STATES);
@@ -120,21 +121,20 @@ static void verify_loop(const Node *node, Arena *arena) {
                                                 : SHAPE(width, width);
         RULE(node->args[i]->dtype == F32 && shape_equal(&node->args[i]->shape, &expected));
     }
-    bool *seen = NEW_ARRAY(arena, bool, node->id);
     for (int gate = 0; gate < cell->gates; gate++) {
         RULE(cell->operand[gate]->dtype == F32);
-        verify_expression(cell->operand[gate], first_gate + gate, seen);
+        verify_expression(cell->operand[gate], first_gate + gate, node, seen);
         for (int earlier = 0; earlier < gate; earlier++)
             RULE(cell->operand[earlier] != cell->operand[gate] ||
                  cell->operand[gate - 1] == cell->operand[gate]);
     }
     for (int state = 0; state < cell->states; state++) {
         RULE(cell->next[state]->dtype == F32);
-        verify_expression(cell->next[state], node->arg_count, seen);
+        verify_expression(cell->next[state], node->arg_count, node, seen);
     }
 }
 
-static void verify_attention(const Node *node, Arena *arena) {
+static void verify_attention(const Node *node, const Node **seen) {
     RULE(node->arg_count >= ATTENTION_FEEDS && node->dtype == F32 && node->formula->dtype == F32);
     RULE(node->reducer == REDUCE_SUM || node->reducer == REDUCE_EXP_SUM);
     const Shape scores = attention_scores_shape(node->args);
@@ -146,11 +146,10 @@ static void verify_attention(const Node *node, Arena *arena) {
         RULE(shape_equal(&node->args[i]->shape, i < ATTENTION_FEEDS ? &expected[i] : &scores));
         RULE(i >= ATTENTION_FEEDS || node->args[i]->dtype == F32);
     }
-    verify_expression(node->formula, 1 + node->arg_count - ATTENTION_FEEDS,
-                      NEW_ARRAY(arena, bool, node->id));
+    verify_expression(node->formula, 1 + node->arg_count - ATTENTION_FEEDS, node, seen);
 }
 
-static void verify_node(const Graph *graph, const Node *node, Arena *arena) {
+static void verify_node(const Graph *graph, const Node *node, const Node **seen) {
     RULE(node_elements(node) > 0 || node->kind == NODE_CONST || node->kind == NODE_INPUT);
     for (int i = 0; i < node->arg_count; i++) {
         RULE(node->args[i]->id < node->id);
@@ -185,8 +184,8 @@ static void verify_node(const Graph *graph, const Node *node, Arena *arena) {
         verify_folded(node, node->args[0]);
         break;
     case NODE_CONTRACT: verify_contract(node); break;
-    case NODE_ATTENTION: verify_attention(node, arena); break;
-    case NODE_LOOP: verify_loop(node, arena); break;
+    case NODE_ATTENTION: verify_attention(node, seen); break;
+    case NODE_LOOP: verify_loop(node, seen); break;
     case NODE_RESULT:
         RULE(node->arg_count == 1 && node->index < node_results(node->args[0]));
         RULE(shape_equal(&node->shape, &node->args[0]->shape));
@@ -198,9 +197,10 @@ static void verify_node(const Graph *graph, const Node *node, Arena *arena) {
 void graph_verify(const Graph *graph) {
     Arena *arena = arena_scratch(graph->arena);
     const bool *live = graph_live_nodes(graph, arena);
+    const Node **seen = NEW_ARRAY(arena, const Node *, graph->nodes.count);
     for (int id = 0; id < graph->nodes.count; id++)
         if (live[id])
-            verify_node(graph, graph->nodes.items[id], arena);
+            verify_node(graph, graph->nodes.items[id], seen);
     for (int i = 0; i < graph->outputs.count; i++) {
         const Node *node = graph->outputs.items[i].node;
         RULE(!node_is_tuple(node));

@@ -41,19 +41,28 @@ static Value lower_stack(const Call *call) {
     return joined(call->graph, &call->arg[0], call->arg[1].integer, true);
 }
 
+/* Each write lists all the pieces again, so past this many they are bundled. */
+enum { MOST_OPEN_PIECES = 1024 };
+
 /* Appends elements start..end of x. A concat gives up its own pieces, so that a tensor which is
  * filled row by row stays one flat concat. */
-static void take_range(Graph *g, Pieces *pieces, Node *x, int axis, int64_t start, int64_t end) {
+static void take_range(Graph *g, Arena *arena, Pieces *pieces, Node *x, int axis, int64_t start,
+                       int64_t end) {
     const bool opens = x->kind == NODE_CONCAT && x->axis == axis;
+    const int before = pieces->count;
     for (int i = 0; i < (opens ? x->arg_count : 1); i++) {
         Node *piece = opens ? x->args[i] : x;
         const int64_t extent = piece->shape.dim[axis];
         const int64_t first = max_of(start, 0), length = min_of(end, extent) - first;
         if (length > 0)
-            PUSH(g->arena, *pieces,
+            PUSH(arena, *pieces,
                  length == extent ? piece : ir_slice(g, piece, axis, first, length, 1));
         start -= extent;
         end -= extent;
+    }
+    if (pieces->count - before > MOST_OPEN_PIECES) {
+        pieces->items[before] = ir_concat(g, pieces->items + before, pieces->count - before, axis);
+        pieces->count = before + 1;
     }
 }
 
@@ -83,9 +92,10 @@ static Value scattered(Graph *g, Node *base, Node *source, Slice slice) {
     if (slice.step > 1 && slice.length > 1)
         return tensor_value(interleaved(g, base, source, slice));
     Pieces pieces = {0};
-    take_range(g, &pieces, base, slice.axis, 0, slice.start);
-    PUSH(g->arena, pieces, source);
-    take_range(g, &pieces, base, slice.axis, slice.start + slice.length,
+    Arena *passing = arena_scratch(g->arena);
+    take_range(g, passing, &pieces, base, slice.axis, 0, slice.start);
+    PUSH(passing, pieces, source);
+    take_range(g, passing, &pieces, base, slice.axis, slice.start + slice.length,
                base->shape.dim[slice.axis]);
     return tensor_value(ir_concat(g, pieces.items, pieces.count, slice.axis));
 }

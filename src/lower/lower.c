@@ -6,6 +6,8 @@
 
 #include <string.h>
 
+enum { MOST_NODES = 1 << 19 }; /* Each takes a few kilobytes to compile. */
+
 typedef struct Lowering {
     const Program *program;
     const balun_options *options;
@@ -23,14 +25,7 @@ static const Value *part_values(const Lowering *lowering, const Term *term) {
     return parts;
 }
 
-static int64_t bound_size(const balun_options *options, const char *name) {
-    for (int i = 0; i < options->size_count; i++)
-        if (!strcmp(options->sizes[i].name, name))
-            return options->sizes[i].value;
-    fail(BALUN_INVALID, "this size has no value: give it one in the options' sizes");
-}
-
-static void check_bindings(const Program *program, const balun_options *options) {
+static void bind_sizes(const Program *program, const balun_options *options, Value *values) {
     DEMAND(options->size_count == 0 || (options->size_count > 0 && options->sizes),
            "the options' sizes are null, or their count is negative");
     for (int i = 0; i < options->size_count; i++) {
@@ -39,8 +34,9 @@ static void check_bindings(const Program *program, const balun_options *options)
         const int term = program_find(program, name);
         DEMAND(term >= 0 && program->terms.items[term].kind == TERM_SIZE,
                "the program has no size named '%.128s'", name);
-        DEMAND(bound_size(options, name) == options->sizes[i].value,
+        DEMAND(values[term].kind == VALUE_NONE || values[term].integer == options->sizes[i].value,
                "the size '%s' is given two values", name);
+        values[term] = integer_value(options->sizes[i].value);
     }
 }
 
@@ -123,6 +119,9 @@ static Value lower_call(const Lowering *lowering, const Term *term) {
     const Value result = (is_foreach(term->word) ? lower_foreach : apply_operator)(
         &(Call){lowering->graph, lowering->options}, term->word, part_values(lowering, term),
         term->count);
+    if (lowering->graph->nodes.count > MOST_NODES)
+        fail(BALUN_UNSUPPORTED, "the program comes to more than %d primitive operations: split it",
+             MOST_NODES);
     if (result.tensor)
         check_shape(&result.tensor->shape);
     return result;
@@ -146,7 +145,11 @@ static Value evaluate(const Lowering *lowering, const Term *term) {
         DEMAND(first.items && term->integer < first.count, "there is no item %lld among %d results",
                (long long)term->integer, first.count);
         return first.items[term->integer];
-    case TERM_SIZE: return integer_value(bound_size(lowering->options, term->name));
+    case TERM_SIZE:
+        first = lowering->values[term - lowering->program->terms.items];
+        DEMAND(first.kind == VALUE_INTEGER,
+               "this size has no value: give it one in the options' sizes");
+        return first;
     case TERM_INPUT: return tensor_value(lower_input(lowering, term));
     case TERM_CALL: return lower_call(lowering, term);
     }
@@ -217,11 +220,11 @@ static const char *failure_site(const Lowering *lowering) {
 }
 
 void lower_program(const Program *program, const balun_options *options, Graph *graph) {
-    check_bindings(program, options);
     graph->sizes_vary = options->sizes_vary;
     graph->widest_attention = options->device == BALUN_CUDA ? CUDA_WIDEST_ATTENTION : 0;
     Lowering lowering = {program, options, graph,
                          NEW_ARRAY(graph->arena, Value, program->terms.count)};
+    bind_sizes(program, options, lowering.values);
     const balun_status status = attempt(lower_all, &lowering);
     if (status)
         fail(status, "%s%s", failure_site(&lowering), balun_error_message());

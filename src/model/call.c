@@ -14,7 +14,7 @@ typedef struct ModelCall {
     int output_count;
     void *stream;
     /* What it holds, to be given back however it ends. */
-    Arena messages;
+    Arena arena;
     Variant *variant;
     Workspace *workspace;
     bool holds_state;
@@ -29,13 +29,13 @@ static _Noreturn void refuse_input(ModelCall *call, int index, const char *condi
            "input %d (%s) has no dtype or a rank outside 0 to %d, but the model takes %s", index,
            port->name, BALUN_MAX_RANK, port->text);
     fail(BALUN_INVALID, "input %d (%s) is %s, but the model takes %s%s", index, port->name,
-         type_text(&call->messages, given->dtype, given->rank, given->sizes, NULL), port->text,
+         type_text(&call->arena, given->dtype, given->rank, given->sizes, NULL), port->text,
          condition);
 }
 
 static void read_size(ModelCall *call, int input, int64_t value, const balun_range *range,
                       int64_t *size) {
-    Arena *arena = &call->messages;
+    Arena *arena = &call->arena;
     const long long least = range->least, most = range->most;
     if (value < least || value > most)
         refuse_input(call, input,
@@ -71,7 +71,7 @@ static void read_sizes(ModelCall *call, int64_t *sizes) {
 static void check_counts(ModelCall *call) {
     const balun_signature *signature = &call->model->stored->signature;
     if (call->input_count != signature->input_count) {
-        Text wanted = {.arena = &call->messages};
+        Text wanted = {.arena = &call->arena};
         for (int i = 0; i < signature->input_count; i++)
             text_add(&wanted, "%s%s: %s", i ? ", " : "", signature->inputs[i].name,
                      signature->inputs[i].text);
@@ -134,7 +134,7 @@ static Given given_at(const ModelCall *call, int index) {
 static const char *name_at(ModelCall *call, int index) {
     const balun_signature *signature = &call->model->stored->signature;
     const int output = index - call->input_count;
-    return formatted(&call->messages, "%s %d (%s)", output < 0 ? "input" : "output",
+    return formatted(&call->arena, "%s %d (%s)", output < 0 ? "input" : "output",
                      output < 0 ? index : output,
                      (output < 0 ? signature->inputs[index] : signature->outputs[output]).name);
 }
@@ -208,8 +208,8 @@ static void run(void *context) {
     }
     if ((call->holds_state = model->has_state))
         lock_take(&model->state_lock);
-    executable_run(compiled, 0, compiled->step_count, pointers, pointers + compiled->input_count,
-                   workspace->memory, call->stream);
+    executable_run(&call->arena, compiled, 0, compiled->step_count, pointers,
+                   pointers + compiled->input_count, workspace->memory, call->stream);
     for (int i = 0; bytes > temporaries && i < count; i++) {
         const Given given = given_at(call, i);
         if (given.written && is_staged(call, given))
@@ -226,7 +226,7 @@ static balun_status called(void (*body)(void *), ModelCall call) {
         workspace_release(call.model, call.workspace);
     if (call.variant)
         variant_release(call.model, call.variant);
-    arena_release(&call.messages);
+    arena_release(&call.arena);
     return status;
 }
 

@@ -13,7 +13,8 @@ enum {
     LONGEST_UNROLLED_REDUCE = 16,
     PACKING_COPIES = 4, /* A contraction packs with few loads in flight, so it takes less. */
     MOST_INLINED_PARTS = 8,
-    LARGEST_EXPRESSION = 160,  /* Nodes. Bounds compile time, and recursion in the emitter. */
+    LARGEST_EXPRESSION = 160, /* Nodes. Bounds compile time, and recursion in the emitter. */
+    LONGEST_GROWTH = 16,
     MOST_QUOTIENTS = 8,        /* In one index. Each may be spelled out in all that follow it. */
     LEAST_PART_RUN = 16,       /* Elements of a concat's part that lie side by side. */
     MEMORY_TRIP_COST = 32,     /* In the units of OpInfo.cost. */
@@ -242,8 +243,10 @@ static void add_up_arguments(Fuser *fuser, const Node *node) {
 static const char *why_stored(const Node *node, const Tally *tally) {
     if (node->kind == NODE_CONCAT && node->arg_count > MOST_INLINED_PARTS)
         return "it has too many parts";
-    if (rearranges(node) && node_elements(node) > node_elements(node->args[0]))
-        return NULL; /* A broadcast can be far larger than memory. */
+    /* A broadcast can be far larger than memory, so only a long chain of such views is cut. */
+    if (rearranges(node) && node_elements(node) > node_elements(node->args[0]) &&
+        tally->size <= LARGEST_EXPRESSION + LONGEST_GROWTH)
+        return NULL;
     if (tally->size > LARGEST_EXPRESSION)
         return "its expression has grown too large";
     if (node->kind == NODE_RESHAPE && tally->quotients >= MOST_QUOTIENTS)

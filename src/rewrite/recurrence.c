@@ -292,6 +292,7 @@ bool find_recurrences(Pass *pass, int64_t *budget, Taker *take, const void *cont
         for (int guess = 0; early && guess < MOST_GUESSES; guess++) {
             Arena *arena = arena_scratch(pass->arena);
             Recurrence recurrence = guess_columns(&search, arena, late, early);
+            recurrence.arena = arena;
             if (recurrence.column_count)
                 match_steps(&search, arena, &recurrence);
             if (recurrence.steps >= FEWEST_STEPS) {

@@ -26,6 +26,7 @@ typedef struct Recurrence {
     Column *columns; /* The last is the state that led to the search. */
     int column_count, steps;
     Node ***nodes; /* By step and column. NULL where a constructor simplified the node away. */
+    Arena *arena;  /* Holds it, and is emptied before the next is looked for. */
 } Recurrence;
 
 /* `first` is false when the same nodes have been offered before, cut into shorter steps. */

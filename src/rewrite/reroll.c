@@ -37,6 +37,7 @@ typedef struct Reroll {
     int *outside_uses; /* By id. */
     bool keeps_history;
     Node **slices; /* By id: what a state's node becomes. */
+    Arena *arena;  /* The recurrence's. */
 } Reroll;
 
 static bool rearranges(const Node *node) {
@@ -47,7 +48,7 @@ static bool rearranges(const Node *node) {
  * results of the loop. Without `stacks`, every computed column counts as one. */
 static int *count_needed(const Reroll *reroll, Node *const *stacks) {
     const Recurrence *recurrence = reroll->recurrence;
-    Arena *arena = reroll->pass->arena;
+    Arena *arena = reroll->arena;
     int *counts = NEW_ARRAY(arena, int, recurrence->column_count);
     bool *needed = NEW_ARRAY(arena, bool, reroll->pass->known);
     for (int step = recurrence->steps - 1; step >= 0; step--) {
@@ -68,8 +69,8 @@ static int *count_needed(const Reroll *reroll, Node *const *stacks) {
 static void survey_uses(Reroll *reroll) {
     const Recurrence *recurrence = reroll->recurrence;
     const Pass *pass = reroll->pass;
-    reroll->outside_uses = arena_copy(pass->arena, pass->uses, (size_t)pass->known * sizeof(int));
-    bool *counted = NEW_ARRAY(pass->arena, bool, pass->known);
+    reroll->outside_uses = arena_copy(reroll->arena, pass->uses, (size_t)pass->known * sizeof(int));
+    bool *counted = NEW_ARRAY(reroll->arena, bool, pass->known);
     for (int step = 0; step < recurrence->steps; step++) {
         for (int column = 0; column < recurrence->column_count; column++) {
             const Node *node = recurrence->nodes[step][column];
@@ -81,7 +82,7 @@ static void survey_uses(Reroll *reroll) {
         }
     }
     const int *needed = count_needed(reroll, NULL);
-    bool *wanted = NEW_ARRAY(pass->arena, bool, recurrence->column_count);
+    bool *wanted = NEW_ARRAY(reroll->arena, bool, recurrence->column_count);
     for (int column = 0; column < recurrence->column_count; column++) {
         const Node *model = recurrence->columns[column].model;
         wanted[column] = needed[column] > MOST_RECOMPUTED && !rearranges(model);
@@ -111,14 +112,14 @@ static bool better_fused(const Recurrence *recurrence) {
 
 static void build_whole(void *context) {
     Reroll *reroll = context;
-    reroll->whole = roll_steps(reroll->pass->graph, reroll->pass->arena, &reroll->request);
+    reroll->whole = roll_steps(reroll->pass->graph, reroll->arena, &reroll->request);
 }
 
 /* Whether the loop would need, through its arguments, a node that it replaces. */
 static bool feeds_itself(const Reroll *reroll) {
     const Graph *graph = reroll->pass->graph;
     const Node *loop = reroll->whole.loop;
-    bool *needed = NEW_ARRAY(reroll->pass->arena, bool, graph->nodes.count);
+    bool *needed = NEW_ARRAY(reroll->arena, bool, graph->nodes.count);
     needed[loop->id] = true;
     for (int id = loop->id; id >= 0; id--)
         for (int i = 0; needed[id] && i < graph->nodes.items[id]->arg_count; i++)
@@ -145,7 +146,7 @@ static int64_t longest_stretch(const Reroll *reroll) {
 static const char *objection(Reroll *reroll) {
     const balun_status status = attempt(build_whole, reroll);
     if (status == BALUN_UNSUPPORTED)
-        return formatted(reroll->pass->arena, "%s", balun_error_message());
+        return formatted(reroll->arena, "%s", balun_error_message());
     if (status != BALUN_OK)
         fail(status, "%s", balun_error_message());
     const Node *loop = reroll->whole.loop;
@@ -232,11 +233,11 @@ static void replace_steps(Reroll *reroll) {
     LoopRequest *request = &reroll->request;
     const int steps = reroll->recurrence->steps;
     const int stretches = (int)ceil_div(steps, longest_stretch(reroll));
-    reroll->slices = NEW_ARRAY(pass->arena, Node *, pass->known);
+    reroll->slices = NEW_ARRAY(reroll->arena, Node *, pass->known);
     for (int left = stretches; left > 0; left--) {
         request->steps = (int)ceil_div(steps - request->first, left);
         const RolledLoop rolled =
-            stretches == 1 ? reroll->whole : roll_steps(pass->graph, pass->arena, request);
+            stretches == 1 ? reroll->whole : roll_steps(pass->graph, reroll->arena, request);
         slice_results(reroll, &rolled);
         request->first += request->steps;
         request->previous = rolled.loop;
@@ -254,7 +255,8 @@ static void replace_steps(Reroll *reroll) {
 
 static bool take(const void *weight_bytes, Pass *pass, const Recurrence *recurrence, bool first) {
     Reroll reroll = {pass, recurrence, *(const int64_t *)weight_bytes,
-                     .request = {recurrence, .steps = recurrence->steps}};
+                     .request = {recurrence, .steps = recurrence->steps},
+                     .arena = recurrence->arena};
     survey_uses(&reroll);
     if (!reroll.request.has_product && !reroll.keeps_history && better_fused(recurrence))
         return false;

@@ -7,8 +7,11 @@
 
 #include <string.h>
 
-/* A call keeps one pointer for each buffer on its stack. */
-enum { MOST_BUFFERS = 32768 };
+/* Placing them takes time with the square of their number. */
+enum { MOST_BUFFERS = 1 << 17 };
+
+/* A call has a pointer for each buffer, and keeps no more than this many on its stack. */
+enum { FEW_BUFFERS = 4096 };
 
 static const char *copy_string(Arena *arena, const char *string) {
     return arena_copy(arena, string, strlen(string) + 1);
@@ -57,9 +60,7 @@ static Step *load_steps(const Loading *loading) {
     for (int i = 0; i < schedule->launches.count; i++) {
         Launch *launch = &steps[i].launch;
         *launch = schedule->launches.items[i];
-        int which = 0;
-        while (schedule->sources.items[which] != launch->source)
-            which++;
+        const int which = launch->source_number;
         Routine *routine = routines[which];
         if (!sizes[which]) {
             int64_t *values = NEW_ARRAY(arena, int64_t, routine->source.slot_count);
@@ -157,10 +158,14 @@ static bool may_raise_alarm(const Executable *executable, const Step *step) {
     return false;
 }
 
-void executable_run(const Executable *executable, int first, int count, void *const *inputs,
-                    void *const *outputs, void *workspace, void *stream) {
-    char *buffers[executable->buffer_count + 1], alarms[executable->check_count + 1];
-    memset(alarms, 0, sizeof alarms);
+void executable_run(Arena *arena, const Executable *executable, int first, int count,
+                    void *const *inputs, void *const *outputs, void *workspace, void *stream) {
+    const size_t words =
+        (size_t)executable->buffer_count + (size_t)executable->check_count / sizeof(char *) + 1;
+    char *few[words <= FEW_BUFFERS ? words : 1];
+    char **buffers = words <= FEW_BUFFERS ? few : NEW_ARRAY(arena, char *, words);
+    char *alarms =
+        memset((void *)(buffers + executable->buffer_count), 0, (size_t)executable->check_count);
     int buffer = 0;
     for (int i = 0; i < executable->input_count; i++)
         buffers[buffer++] = inputs[i];

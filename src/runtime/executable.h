@@ -37,8 +37,9 @@ Schedule *schedule_graph(Graph *graph, Backend *backend);
 Executable *executable_create(Arena *arena, Schedule *schedule, Backend *backend, Session *session,
                               const void *const *frozen);
 
-/* Runs `count` steps from `first`. The workspace is aligned to TEMPORARY_ALIGNMENT. */
-void executable_run(const Executable *executable, int first, int count, void *const *inputs,
-                    void *const *outputs, void *workspace, void *stream);
+/* Runs `count` steps from `first`. The workspace is aligned to TEMPORARY_ALIGNMENT. Only a graph
+ * of thousands of tensors takes anything from the arena. */
+void executable_run(Arena *arena, const Executable *executable, int first, int count,
+                    void *const *inputs, void *const *outputs, void *workspace, void *stream);
 
 #endif

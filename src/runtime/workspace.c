@@ -9,7 +9,15 @@
 /* Tenants are listed for each span of this many moments, so that each looks only at those near. */
 enum { SPAN = 16 };
 
+/* The search for a gap is quadratic. Past these many it ends, and a tenant goes above the rest. */
+enum { MOST_IN_SPAN = 512, MOST_MET = 4096 };
+
 typedef LIST(Tenant *) Tenants;
+
+typedef struct Span {
+    Tenants starting, staying; /* Those whose first moment is in it, and before it. */
+    int64_t top;               /* The end of the highest, listed or not. */
+} Span;
 
 static int by_size(const void *a, const void *b) {
     const Tenant *x = *(Tenant *const *)a, *y = *(Tenant *const *)b;
@@ -25,22 +33,48 @@ static int64_t end_of(const Tenant *tenant) {
     return round_up(tenant->offset + tenant->bytes, TEMPORARY_ALIGNMENT);
 }
 
-static void move_in(Arena *arena, Tenants *spans, Tenants *met, Tenant *tenant) {
-    met->count = 0;
-    for (int span = tenant->first / SPAN; span <= tenant->last / SPAN; span++) {
-        for (int i = 0; i < spans[span].count; i++) {
-            Tenant *other = spans[span].items[i];
-            const int64_t start = max_of(other->first, tenant->first);
-            if (start <= min_of(other->last, tenant->last) && start / SPAN == span)
-                PUSH(arena, *met, other);
-        }
-        PUSH(arena, spans[span], tenant);
-    }
+static bool is_crowded(const Span *span) {
+    return span->starting.count + span->staying.count >= MOST_IN_SPAN;
+}
+
+static void add_met(Arena *arena, Tenants *met, const Tenants *others, const Tenant *tenant) {
+    for (int i = 0; i < others->count; i++)
+        if (others->items[i]->first <= tenant->last && tenant->first <= others->items[i]->last)
+            PUSH(arena, *met, others->items[i]);
+}
+
+static int64_t lowest_gap(Tenants *met, int64_t bytes) {
     if (met->count)
         qsort((void *)met->items, (size_t)met->count, sizeof(Tenant *), by_offset);
-    tenant->offset = 0;
-    for (int i = 0; i < met->count && met->items[i]->offset < tenant->offset + tenant->bytes; i++)
-        tenant->offset = max_of(tenant->offset, end_of(met->items[i]));
+    int64_t offset = 0;
+    for (int i = 0; i < met->count && met->items[i]->offset < offset + bytes; i++)
+        offset = max_of(offset, end_of(met->items[i]));
+    return offset;
+}
+
+static void move_in(Arena *arena, Span *spans, Tenants *met, Tenant *tenant) {
+    Span *first = &spans[tenant->first / SPAN], *last = &spans[tenant->last / SPAN];
+    int64_t top = 0;
+    bool searches = true;
+    for (const Span *span = first; span <= last; span++) {
+        top = max_of(top, span->top);
+        searches &= !is_crowded(span);
+    }
+    met->count = 0;
+    if (searches)
+        add_met(arena, met, &first->staying, tenant);
+    for (const Span *span = first; searches && span <= last; span++) {
+        add_met(arena, met, &span->starting, tenant);
+        searches = met->count <= MOST_MET;
+    }
+    tenant->offset = searches ? lowest_gap(met, tenant->bytes) : top;
+    const int64_t end = end_of(tenant);
+    for (Span *span = first; span <= last; span++) {
+        span->top = max_of(span->top, end);
+        Tenants *list = span == first ? &span->starting : &span->staying;
+        if (!is_crowded(span))
+            PUSH(arena, *list, tenant);
+    }
 }
 
 int64_t place_tenants(Arena *arena, Tenant *tenants, int count) {
@@ -51,7 +85,8 @@ int64_t place_tenants(Arena *arena, Tenant *tenants, int count) {
         last = max_of(last, tenants[i].last);
     }
     qsort((void *)order, (size_t)count, sizeof(Tenant *), by_size);
-    Tenants *spans = NEW_ARRAY(arena, Tenants, last / SPAN + 1), met = {0};
+    Span *spans = NEW_ARRAY(arena, Span, last / SPAN + 1);
+    Tenants met = {0};
     for (int i = 0; i < count && order[i]->bytes; i++) {
         move_in(arena, spans, &met, order[i]);
         total = max_of(total, end_of(order[i]));

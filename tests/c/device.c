@@ -76,8 +76,9 @@ Outcome outcome_on_device(Case *c, const Device *device, const Executable *execu
     memset(workspace, POISON, bytes);
     char *device_workspace = uploaded(c, device, workspace, bytes);
 
-    executable_run(executable, 0, executable->step_count, pointers + executable->output_count,
-                   pointers, device_workspace + MARGIN_BYTES, NULL);
+    executable_run(c->arena, executable, 0, executable->step_count,
+                   pointers + executable->output_count, pointers, device_workspace + MARGIN_BYTES,
+                   NULL);
 
     if (device->allocate) {
         for (int i = 0; i < outcome.count; i++)

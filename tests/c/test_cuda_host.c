@@ -57,7 +57,7 @@ static Call new_call(Case *c, const Device *gpu, const Executable *executable) {
 }
 
 static void run(const Executable *executable, const Call *call, void *stream) {
-    executable_run(executable, 0, executable->step_count, &call->input, &call->output,
+    executable_run(NULL, executable, 0, executable->step_count, &call->input, &call->output,
                    call->workspace, stream);
 }
 
