@@ -42,7 +42,7 @@ static Value lower_stack(const Call *call) {
 }
 
 /* Each write lists all the pieces again, so past this many they are bundled. */
-enum { MOST_OPEN_PIECES = 1024 };
+enum { MOST_OPEN_PIECES = 512 };
 
 /* Appends elements start..end of x. A concat gives up its own pieces, so that a tensor which is
  * filled row by row stays one flat concat. */
