@@ -9,6 +9,7 @@ import os
 import sys
 import threading
 import time
+from contextlib import suppress
 from operator import attrgetter
 
 import torch
@@ -69,8 +70,12 @@ class Pool:
                 block = Block(size)
             self.blocks.append(block)
             if not self.sweeping:
-                self.sweeping = True
-                threading.Thread(target=self.keep_sweeping, name="balun-pool", daemon=True).start()
+                sweeper = threading.Thread(
+                    target=self.keep_sweeping, name="balun-pool", daemon=True
+                )
+                with suppress(RuntimeError):  # No thread is to be had, so the next call tries.
+                    sweeper.start()
+                    self.sweeping = True
             return block.storage
 
     def make_room(self, size: int) -> None:

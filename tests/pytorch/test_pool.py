@@ -1,5 +1,8 @@
 """The pool reuses a large CPU buffer only when nothing can see it any more."""
 
+import mmap
+from pathlib import Path
+
 import pytest
 import torch
 
@@ -103,3 +106,26 @@ def test_idle_blocks_are_offered_to_the_system_and_then_freed(blocks, monkeypatc
     for _ in range(pool.FREED_AFTER):
         pool.shared.sweep()
     assert [block.address for block in blocks] == [busy.data_ptr()]
+
+
+def test_a_sweeper_that_cannot_start_is_tried_again(monkeypatch):
+    tries = []
+
+    def refuse(thread):
+        tries.append(thread)
+        raise RuntimeError("can't start new thread")
+
+    pool.shared.sweeping = False
+    monkeypatch.setattr(pool.threading.Thread, "start", refuse)
+    assert [allocate().numel() for _ in range(2)] == [COUNT] * len(tries)
+
+
+def test_freed_blocks_leave_the_process():
+    def resident_bytes():
+        return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+
+    allocate(64 * COUNT).fill_(1)
+    before = resident_bytes()
+    for _ in range(pool.FREED_AFTER):
+        pool.shared.sweep()
+    assert before - resident_bytes() > 48 * pool.SMALLEST_BYTES

@@ -3,7 +3,6 @@
 import os
 import platform
 import re
-import shlex
 import subprocess
 from collections.abc import Callable
 from contextlib import suppress
@@ -70,7 +69,8 @@ def first_line_of(*command: str) -> str:
 
 
 def c_compiler() -> str:
-    return first_line_of(*shlex.split(os.environ.get("CC") or "cc"), "--version")
+    command = os.environ.get("CC", "").strip() or "cc"
+    return first_line_of(*([command] if os.path.isfile(command) else command.split()), "--version")
 
 
 def cuda_driver() -> str:
