@@ -5,6 +5,7 @@ Graphs come straight from aot_autograd, since Dynamo would take most of the time
 """
 
 import argparse
+import math
 import multiprocessing
 import re
 import sys
@@ -31,6 +32,28 @@ MANUAL = Path(__file__).parents[2] / "docs/operators.md"
 # Results whose contents, or whose sharing of memory, PyTorch leaves unspecified.
 UNSPECIFIED = re.compile("empty|resize_|^unsafe_")
 PATIENCE = 4  # An operator is given up once this many of its samples had nothing to compile.
+
+
+def permuted(x):
+    """The same values, with the axes in a random order in memory."""
+    order = torch.randperm(x.dim()).tolist()
+    if x.layout != torch.strided or x.dim() < 2:
+        return x
+    order = order[::-1] if order == sorted(order) else order
+    return torch.empty_permuted(x.shape, order, dtype=x.dtype, device=x.device).copy_(x)
+
+
+def with_special_values(x):
+    if x.layout != torch.strided or not x.is_floating_point() or x.numel() < 4:
+        return x
+    x = x.clone(memory_format=torch.contiguous_format)
+    for value in SPECIAL_VALUES[torch.randint(len(SPECIAL_VALUES), ())]:
+        x.view(-1)[torch.randint(x.numel(), ())] = value
+    return x
+
+
+SPECIAL_VALUES = [math.inf], [-math.inf], [math.nan], [math.inf, -math.inf, math.nan, 0.0, -0.0]
+INPUTS = {"own": lambda x: x, "permuted": permuted, "special": with_special_values}
 
 
 def as_function(op, sample):
@@ -72,9 +95,8 @@ def fault_in(reference, function):
         return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
 
 
-def run_sample(op, sample, options, wrap):
+def run_sample(function, inputs, options, wrap):
     """What became of the sample, why if it failed, and the operators that Balun compiled."""
-    function, inputs = as_function(op, sample)
     try:
         reference = Reference(wrap(function), inputs)
     except Exception:
@@ -83,10 +105,10 @@ def run_sample(op, sample, options, wrap):
         compiled = traced(function, partial(compile_graph, options), DECOMPOSITIONS)
         fault = fault_in(reference, wrap(compiled))
     if fault and fault_in(reference, wrap(traced(function, boxed_nop))):
-        return "beyond PyTorch", "", set()  # Its own run of the traced graph is not eager's.
+        return "changed by tracing", fault, set()  # PyTorch's own run of the graph is not eager's.
     if fault and options.reference:
         # The interpreter holds float32 in double, so it can leave a trace where eager has zeros.
-        outcome, _, names = run_sample(op, sample, Options(), wrap)
+        outcome, _, names = run_sample(function, inputs, Options(), wrap)
         if outcome == "passed":
             return "passed in kernels only", "", names
     programs = "".join(segment.report["program"] for segment in recording.segments)
@@ -112,12 +134,20 @@ def run_operator(arguments, position):
     for dtype, wrap in passes:
         samples = list(op.sample_inputs(arguments.device, DTYPE_NAMED[dtype]))
         for sample in spread(samples, arguments.samples):
-            outcome, fault, names = run_sample(op, sample, options, wrap)
+            function, inputs = as_function(op, sample)
+            torch.manual_seed(tally.total())
+            inputs = list(map(INPUTS[arguments.inputs], inputs))
+            outcome, fault, names = run_sample(function, inputs, options, wrap)
             tally[outcome] += 1
             reached |= names
-            if fault:
+            if outcome == "failed" or (fault and arguments.verbose):
                 what = "gradients" if wrap is gradients_of else dtype
-                print(f"{op.full_name}, {what}: {fault}\n    {sample.summary()}", flush=True)
+                print(f"{op.full_name}, {what}, {outcome}: {fault}\n    {sample.summary()}")
+                print(
+                    "    strides:",
+                    *(x.stride() for x in inputs if x.layout == torch.strided),
+                    flush=True,
+                )
             if not reached and tally.total() >= PATIENCE * (1 + len(samples) // 16):
                 return tally, reached
     return tally, reached
@@ -130,6 +160,8 @@ def main():
     add("--dtypes", nargs="*", choices=DTYPE_NAMED, default=list(DTYPE_NAMED))
     add("--samples", type=int, default=0, help="at most this many for each operator and type")
     add("--gradients", action=argparse.BooleanOptionalAction, default=True, help="in float32")
+    add("--inputs", choices=INPUTS, default="own", help="what to do to the samples' tensors")
+    add("--verbose", action="store_true", help="also list what tracing alone changes")
     add("--kernels", action="store_true", help="compile kernels instead of interpreting")
     add("--device", choices=["cpu", "cuda"], default="cpu")
     add("--jobs", type=int, default=1)
