@@ -71,3 +71,21 @@ def test_a_deep_product_of_offset_numbers_is_as_accurate_as_eagers():
         error = torch.compile(layer, backend="balun")(x) - exact
     # Rounding in runs of 384 products gives 2.0e-5, and in runs of 1024, 3.3e-5.
     assert error.square().mean().sqrt() < 2.6e-5
+
+
+@pytest.mark.parametrize(
+    ("image", "filters", "stride", "layout"),
+    [
+        pytest.param((1, 300, 18, 34), 32, 1, torch.contiguous_format, id="Winograd along rows"),
+        pytest.param((4, 300, 14, 14), 64, 1, torch.channels_last, id="Winograd along channels"),
+        pytest.param((1, 300, 3, 256), 16, 2, torch.contiguous_format, id="direct along rows"),
+        pytest.param((1, 300, 9, 9), 32, 2, torch.channels_last, id="direct along channels"),
+        pytest.param((1, 300, 18, 34), 2, 1, torch.contiguous_format, id="direct in stacks"),
+    ],
+)
+def test_a_deep_convolution_is_as_accurate_as_eagers(image, filters, stride, layout):
+    x, w = torch.randn(image).contiguous(memory_format=layout), torch.randn(filters, 300, 3, 3)
+    result = torch.compile(lambda x, w: F.conv2d(x, w, None, stride), backend="balun")(x, w)
+    exact = F.conv2d(x.double(), w.double(), None, stride)
+    # Eager has 2.3e-7 and short runs up to 2.7e-7. One run over all the channels has over 5e-7.
+    assert (result - exact).norm() < 3.6e-7 * exact.norm()

@@ -31,6 +31,19 @@ typedef struct Taps {
     Tap at[TAPS];
 } Taps;
 
+/* Rounding errors grow with the run of products that one register adds up. So a long sum is cut
+ * into runs of a few taps, or of part of one tap's channels. */
+#define LONGEST_RUN 192
+#define IS_LONG_SUM (!DEPTHWISE && (idx)TAPS * CHANNELS > LONGEST_RUN)
+#define RUN_TAPS (!IS_LONG_SUM ? TAPS : CHANNELS < LONGEST_RUN ? LONGEST_RUN / (int)CHANNELS : 1)
+
+/* Loops over the runs of `count` taps, at least once. The body sees where each starts. */
+#define FOR_RUNS(tap, channel, count)                                                              \
+    NO_UNROLL                                                                                      \
+    for (idx tap = 0; (tap) == 0 || (IS_LONG_SUM && (tap) < (count)); (tap) += RUN_TAPS)           \
+        NO_UNROLL                                                                                  \
+    for (idx channel = 0; (channel) < (DEPTHWISE ? 1 : CHANNELS); (channel) += LONGEST_RUN)
+
 #define IS_LIVE_TAP(side, phase, tap)                                                              \
     ((u64)LIVE_TAPS_##side >> ((phase) % PHASES_##side * TAPS_##side + (tap)) % 64 & 1)
 

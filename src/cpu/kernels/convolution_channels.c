@@ -31,8 +31,9 @@ INLINE void add_products(Tile *tile, int i, const float *pixel, const float *wei
             v_fma(v_load(pixel + j * LANES), v_load(weights + j * LANES), tile->sums[i][j]);
 }
 
-MICROKERNEL void convolve_tile(float *sums, bool adds, const Block *block,
-                               const float *const starts[MR], idx channels, idx channel_step) {
+MICROKERNEL void convolve_run(float *sums, bool adds, const Block *block,
+                              const float *const starts[MR], idx first_pixel, idx channels,
+                              idx channel_step) {
     const float *pixels[MR];
     UNROLL
     for (int i = 0; i < MR; i++)
@@ -44,7 +45,8 @@ MICROKERNEL void convolve_tile(float *sums, bool adds, const Block *block,
         const float *weights = block->panel + tap->weights;
         const float *const end = weights + (DEPTHWISE ? 1 : channels) * NR;
         NO_UNROLL
-        for (idx offset = tap->pixels; weights < end; offset += channel_step, weights += NR) {
+        for (idx offset = first_pixel + tap->pixels; weights < end;
+             offset += channel_step, weights += NR) {
             if (!DEPTHWISE)
                 fetch_line(coming += block->step);
             UNROLL
@@ -52,7 +54,18 @@ MICROKERNEL void convolve_tile(float *sums, bool adds, const Block *block,
                 add_products(&tile, i, pixels[i] + offset, weights);
         }
     }
-    write_tile(sums, NR, BLOCKS_TAPS && adds, &tile);
+    write_tile(sums, NR, adds, &tile);
+}
+
+INLINE void convolve_tile(const Args *args, float *sums, bool adds, const Block *block,
+                          const float *const starts[MR]) {
+    FOR_RUNS (tap, channel, block->count) {
+        const Block run = {block->taps + tap, least(RUN_TAPS, block->count - tap),
+                           block->panel + channel * NR,
+                           block->coming + (tap * CHANNELS + channel) * block->step, block->step};
+        convolve_run(sums, adds || tap || channel, &run, starts, channel * CHANNEL_STEP,
+                     least(LONGEST_RUN, CHANNELS - channel), CHANNEL_STEP);
+    }
 }
 
 INLINE void store_tile(const Args *args, const Task *task, idx panel, idx phase, Position at,
@@ -98,7 +111,7 @@ INLINE void convolve_phase(const Args *args, Scratch *scratch, const Task *task,
                     scratch->patch + (least(next.row, rows - 1) * PITCH + next.column) * PIXEL_STEP;
             float *const sums = &scratch->sums[BLOCKS_TAPS ? tile * MR * NR : 0];
             prefetch_patch(args, coming, scratch->patch);
-            convolve_tile(sums, tap > 0, &block, starts, CHANNELS, CHANNEL_STEP);
+            convolve_tile(args, sums, BLOCKS_TAPS && tap > 0, &block, starts);
             block.coming += block.step * count * CHANNELS;
             if (tap + count == taps->count)
                 store_tile(args, task, panel, phase, first, sums);

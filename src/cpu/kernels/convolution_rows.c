@@ -8,13 +8,14 @@
 typedef float Sums[PHASES_X][MR][KEPT];
 _Static_assert(sizeof(Sums) + sizeof(vf) <= SUMS_FLOATS * sizeof(float), "too few sums");
 
-MICROKERNEL void convolve_tile(float *sums, const Taps *taps, const float *patch, idx channels,
-                               idx channel_step, const float *panel) {
+MICROKERNEL void convolve_run(float *sums, bool adds, const Tap *taps, idx count,
+                              const float *patch, idx channels, idx channel_step,
+                              const float *panel) {
     Tile tile;
     clear_tile(&tile);
-    for (int tap = 0; tap < taps->count; tap++) {
-        const float *pixels = patch + taps->at[tap].pixels;
-        const float *weights = panel + taps->at[tap].weights;
+    for (const Tap *tap = taps; tap < taps + count; tap++) {
+        const float *pixels = patch + tap->pixels;
+        const float *weights = panel + tap->weights;
         NO_UNROLL
         for (idx channel = 0; channel < channels; channel++, pixels += channel_step) {
             UNROLL
@@ -22,10 +23,20 @@ MICROKERNEL void convolve_tile(float *sums, const Taps *taps, const float *patch
                 add_to_row(&tile, i, v_splat_word(&weights[channel * MR + i]), pixels);
         }
     }
-    UNROLL
-    for (idx i = 0; i < MR; i++)
-        v_store(sums + i * KEPT, v_load(sums + i * KEPT + NR));
-    write_tile(sums + LANES, KEPT, false, &tile);
+    if (!adds) {
+        UNROLL
+        for (idx i = 0; i < MR; i++)
+            v_store(sums + i * KEPT, v_load(sums + i * KEPT + NR));
+    }
+    write_tile(sums + LANES, KEPT, adds, &tile);
+}
+
+INLINE void convolve_tile(const Args *args, float *sums, const Taps *taps, const float *patch,
+                          const float *panel) {
+    FOR_RUNS (tap, channel, taps->count)
+        convolve_run(sums, tap || channel, &taps->at[tap], least(RUN_TAPS, taps->count - tap),
+                     patch + channel * CHANNEL_STEP, least(LONGEST_RUN, CHANNELS - channel),
+                     CHANNEL_STEP, panel + channel * MR);
 }
 
 /* Vector `part` of one filter's outputs, in which the phases take turns. */
@@ -79,8 +90,8 @@ INLINE void convolve(const Args *args, Scratch *scratch, const Task *task, idx p
                 prefetch_patch(args, coming, scratch->patch);
                 NO_UNROLL
                 for (idx i = 0; i < PHASES_X; i++)
-                    convolve_tile(&scratch->sums[i * MR * KEPT], &scratch->taps[phase + i],
-                                  scratch->patch + start, CHANNELS, CHANNEL_STEP,
+                    convolve_tile(args, &scratch->sums[i * MR * KEPT], &scratch->taps[phase + i],
+                                  scratch->patch + start,
                                   filter_panel(args, task->group, phase + i, panel));
                 end = start + NR;
             }

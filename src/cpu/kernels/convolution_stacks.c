@@ -6,6 +6,9 @@
 /* The taps of one column of the filter that read the same plane. */
 #define PLANE_TAPS ((TAPS_Y + PLANES_Y - 1) / PLANES_Y)
 
+/* Here a run is all the taps of a few channels. */
+#define RUN_CHANNELS blocks_in(LONGEST_RUN, TAPS)
+
 typedef struct Stack {
     vf sums[STACK][MR];
 } Stack;
@@ -29,13 +32,14 @@ INLINE void add_column(Stack *stack, const float *pixels, idx pitch, const float
     }
 }
 
-MICROKERNEL void convolve_stack(Stack *result, const Tap *taps, const float *patch, idx pitch,
-                                idx channels, idx channel_step, const float *panel) {
+MICROKERNEL void convolve_stack(Stack *result, bool adds, const Tap *taps, const float *patch,
+                                idx pitch, idx count, idx channels, idx channel_step,
+                                const float *panel) {
     Stack stack;
     UNROLL
     for (int i = 0; i < STACK * MR; i++)
         stack.sums[i / MR][i % MR] = v_splat(0);
-    for (idx channel = 0; channel < channels; channel++, patch += channel_step, panel += MR) {
+    for (idx channel = 0; channel < count; channel++, patch += channel_step, panel += MR) {
         NO_UNROLL
         for (int i = 0; i < TAPS_Z * TAPS_X; i++) {
             UNROLL
@@ -48,7 +52,9 @@ MICROKERNEL void convolve_stack(Stack *result, const Tap *taps, const float *pat
     }
     UNROLL
     for (int i = 0; i < STACK * MR; i++)
-        result->sums[i / MR][i % MR] = stack.sums[i / MR][i % MR];
+        result->sums[i / MR][i % MR] =
+            adds ? result->sums[i / MR][i % MR] + stack.sums[i / MR][i % MR]
+                 : stack.sums[i / MR][i % MR];
 }
 
 INLINE void convolve(const Args *args, Scratch *scratch, const Task *task, idx panel, idx phase,
@@ -57,10 +63,14 @@ INLINE void convolve(const Args *args, Scratch *scratch, const Task *task, idx p
         for (idx x = task->columns.first; x < task->columns.end; x += LANES) {
             Stack stack;
             prefetch_patch(args, coming, scratch->patch);
-            convolve_stack(
-                &stack, scratch->taps->at,
-                &scratch->patch[(y - task->rows.first) * PITCH + x - task->columns.first], PITCH,
-                CHANNELS, CHANNEL_STEP, filter_panel(args, task->group, phase, panel));
+            const float *const pixels =
+                &scratch->patch[(y - task->rows.first) * PITCH + x - task->columns.first];
+            NO_UNROLL
+            for (idx channel = 0; channel < CHANNELS; channel += RUN_CHANNELS)
+                convolve_stack(&stack, channel > 0, scratch->taps->at,
+                               pixels + channel * CHANNEL_STEP, PITCH,
+                               least(RUN_CHANNELS, CHANNELS - channel), CHANNELS, CHANNEL_STEP,
+                               filter_panel(args, task->group, phase, panel) + channel * MR);
             const lanes_t live = lanes_below(task->columns.end - x);
             NO_UNROLL
             for (idx filter = 0; filter < MR; filter++) {

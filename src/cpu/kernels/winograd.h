@@ -31,6 +31,12 @@
  * V_PLANE. The slack keeps the planes out of each other's cache sets. */
 #define M_PLANE ((idx)MC * NR + LANES)
 
+/* The terms of a plane are larger than a direct convolution's, and partly cancel in the outputs. To
+ * be as accurate, a register adds up a much shorter run of them. */
+INLINE idx run_length(idx channels) {
+    return channels <= 96 ? channels : 64;
+}
+
 typedef struct Scratch {
     float *m, *v;
 } Scratch;

@@ -71,9 +71,8 @@ INLINE void transform_patches(const Args *args, Scratch scratch, idx block, Rang
 }
 
 /* As multiply_tile, while it fetches `step` bytes from `coming` for each channel. */
-MICROKERNEL void multiply_patches(float *m, bool adds, const float *v, const float *u, idx channels,
-                                  const char *coming, idx step) {
-    const idx stride = blocks_in(channels, LANES) * LANES;
+MICROKERNEL void multiply_run(float *m, bool adds, const float *v, idx stride, const float *u,
+                              idx channels, const char *coming, idx step) {
     Tile tile;
     clear_tile(&tile);
     for (idx channel = 0; channel < channels; channel++, coming += step) {
@@ -82,7 +81,16 @@ MICROKERNEL void multiply_patches(float *m, bool adds, const float *v, const flo
         for (int i = 0; i < MR; i++)
             add_to_row(&tile, i, v_splat(v[i * stride + channel]), u + channel * NR);
     }
-    write_tile(m, NR, BLOCKS > 1 && adds, &tile);
+    write_tile(m, NR, adds, &tile);
+}
+
+INLINE void multiply_patches(float *m, bool adds, const float *v, const float *u, idx channels,
+                             const char *coming, idx step) {
+    const idx run = run_length(channels), stride = blocks_in(channels, LANES) * LANES;
+    NO_UNROLL
+    for (idx first = 0; first < channels; first += run)
+        multiply_run(m, (BLOCKS > 1 && adds) || first > 0, v + first, stride, u + first * NR,
+                     least(run, channels - first), coming + first * step, step);
 }
 
 /* The tiles share the fetching of the next plane of filters. */

@@ -105,23 +105,34 @@ INLINE void prefetch_pixels(const Args *args, const Spans *spans, idx z, Range r
                            span->y + TAPS_Y - row % NEW_ROWS, x, ALL_LANES, unused);
 }
 
-/* Adds up the taps `layers` of output slice z. A plane of filters is [channel][layer][MR]. */
-MICROKERNEL void multiply_slices(float *m, bool adds, const float *u, const float *v, idx channels,
-                                 idx z, Range layers) {
+/* A plane of filters is [channel][layer][MR]. */
+MICROKERNEL void multiply_run(float *m, bool adds, const float *u, const float *v, idx channels,
+                              idx z, Range layers, idx count) {
     Tile tile;
     clear_tile(&tile);
     NO_UNROLL
-    for (idx layer = layers.first; layer < layers.end; layer++) {
+    for (idx layer = LAYERS > 1 ? layers.first : 0; layer < (LAYERS > 1 ? layers.end : 1);
+         layer++) {
         const float *pixels = v + (z + layer) % LAYERS * (channels * NR + LANES);
         const float *weights = u + layer * MR;
         NO_UNROLL
-        for (idx k = 0; k < channels; k++, pixels += NR, weights += (idx)LAYERS * MR) {
+        for (idx k = 0; k < count; k++, pixels += NR, weights += (idx)LAYERS * MR) {
             UNROLL
             for (int i = 0; i < MR; i++)
                 add_to_row(&tile, i, v_splat(weights[i]), pixels);
         }
     }
-    write_tile(m, NR, BLOCKS > 1 && adds, &tile);
+    write_tile(m, NR, adds, &tile);
+}
+
+/* Adds up the taps `layers` of output slice z. */
+INLINE void multiply_slices(float *m, bool adds, const float *u, const float *v, idx channels,
+                            idx z, Range layers) {
+    const idx run = blocks_in(run_length(channels * LAYERS), LAYERS);
+    NO_UNROLL
+    for (idx first = 0; first < channels; first += run)
+        multiply_run(m, (BLOCKS > 1 && adds) || first > 0, u + first * LAYERS * MR, v + first * NR,
+                     channels, z, layers, least(run, channels - first));
 }
 
 INLINE void transform_slice(const Args *args, float *v, Block block, const Spans *spans, idx z) {
