@@ -42,10 +42,10 @@ static double hook_cycles(const Scheduler *s, Node *node, Axes axes) {
 static double taps_in_a_phase(const Stencil *c) {
     double taps = 1;
     for (const Side *side = c->side; side < c->side + SIDES; side++) {
-        int live = 0;
-        for (int bit = 0; bit < side->phases * side->taps; bit++)
-            live += (int)(side->live_taps >> bit % 64 & 1);
-        taps *= live / (double)side->phases;
+        const int64_t bits = side->phases * side->taps;
+        const int64_t live = bits / 64 * __builtin_popcountll(side->live_taps) +
+                             __builtin_popcountll(side->live_taps & ~(UINT64_MAX << bits % 64));
+        taps *= (double)live / (double)side->phases;
     }
     return taps;
 }

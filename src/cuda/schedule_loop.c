@@ -17,7 +17,8 @@ int64_t cuda_loop_capacity(const Gpu *gpu) {
 }
 
 typedef struct Spread {
-    int slices, threads, parts, owned;
+    int64_t slices;
+    int threads, parts, owned;
 } Spread;
 
 static Spread spread_columns(const Gpu *gpu, const Node *loop) {
@@ -25,7 +26,7 @@ static Spread spread_columns(const Gpu *gpu, const Node *loop) {
     const int64_t weights = loop->cell->gates * width * width;
     if (!weights) {
         const int threads = (int)min_of(round_up(width, WARP), USUAL_THREADS);
-        return (Spread){(int)ceil_div(width, threads), threads, 1, 1};
+        return (Spread){ceil_div(width, threads), threads, 1, 1};
     }
     /* Many rows are better served by many small clusters, as long as registers hold the weights. */
     int slices = 1;
@@ -58,7 +59,7 @@ void schedule_loop(const Gpu *gpu, Schedule *schedule, const Kernel *kernel) {
     const Spread spread = spread_columns(gpu, loop);
     const int64_t k_quads = ceil_div(width, 4 * (int64_t)spread.parts);
     const int64_t quads = cell->gates * k_quads * spread.owned;
-    const int64_t columns = (int64_t)spread.slices * spread.threads / spread.parts * spread.owned;
+    const int64_t columns = spread.slices * spread.threads / spread.parts * spread.owned;
     const int64_t operand = cell->gates ? max_of(k_quads * 4 * spread.parts, columns) : 4;
     const int64_t fixed_bytes = round_up(2 * operand * 4 + 16, QUAD_BYTES) + QUAD_BYTES;
 
@@ -81,7 +82,7 @@ void schedule_loop(const Gpu *gpu, Schedule *schedule, const Kernel *kernel) {
     emit_constant(emitter, "GATES", cell->gates);
     emit_loop_weight_hook(emitter, 4, true);
     emit_loop_hooks(emitter, 1);
-    const int cluster = cell->gates ? spread.slices : 1;
+    const int cluster = cell->gates ? (int)spread.slices : 1;
     const int64_t rows_at_once =
         cell->gates ? min_of(rows, max_of(1, 4 * gpu->multiprocessors / cluster)) : rows;
     finish_launch(gpu, emitter, cluster > 1 ? "loop, on a cluster" : "loop, on one block",

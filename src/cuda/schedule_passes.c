@@ -17,7 +17,8 @@ typedef struct Passes {
     int held;
     int64_t groups, runs; /* As in schedule_teams.c. */
     bool sizes_vary;      /* If so, `runs` is the most of a whole class of lengths. */
-    int threads, team, depth, cluster;
+    int64_t depth;
+    int threads, team, cluster;
 } Passes;
 
 enum { ROW, COLUMN, SEGMENT, POSITION };
@@ -97,7 +98,7 @@ static void size_passes(const Gpu *gpu, Passes *p) {
         (int)min_of(power_of_two_at_least(ceil_div(p->runs, usual_depth)), p->threads / neighbours);
     if (runs_along(p)) /* A request should cover a sector. */
         p->team = (int)max_of(p->team, min_of(power_of_two_at_least(p->runs), 8 / lanes));
-    p->depth = (int)ceil_div(p->runs, p->team);
+    p->depth = ceil_div(p->runs, p->team);
     if (p->depth <= max_of(deepest, usual_depth))
         return;
 
@@ -115,7 +116,7 @@ static void size_passes(const Gpu *gpu, Passes *p) {
     }
     const int64_t share = ceil_div(p->runs, (int64_t)p->cluster * p->team);
     const int64_t depth = p->threads > BLOCK ? max_of(deepest / 2, 1) : deepest;
-    p->depth = (int)ceil_div(share, ceil_div(share, depth));
+    p->depth = ceil_div(share, ceil_div(share, depth));
 }
 
 /* Emits the hooks, holding as many values as fit. */

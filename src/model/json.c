@@ -9,6 +9,7 @@
 typedef struct Reader {
     Arena *arena;
     const char *start, *at;
+    int values;
 } Reader;
 
 static _Noreturn void expected(const Reader *reader, const char *what) {
@@ -90,6 +91,8 @@ static void read_parts(Reader *reader, Json *value, JsonKind kind, int depth) {
 
 static Json read_value(Reader *reader, int depth) {
     skip_blanks(reader);
+    if (++reader->values > JSON_MOST_VALUES)
+        fail(BALUN_INVALID, "the JSON has more than %d values", JSON_MOST_VALUES);
     Json value = {JSON_NULL, .start = reader->at};
     if (take(reader, "[")) {
         read_parts(reader, &value, JSON_ARRAY, depth);

@@ -4,7 +4,8 @@
 
 #include "base/text.h"
 
-enum { JSON_MOST_DEPTH = 32 };
+/* A value of two characters takes over a hundred bytes to hold. */
+enum { JSON_MOST_DEPTH = 32, JSON_MOST_VALUES = 1 << 20 };
 
 typedef enum JsonKind {
     JSON_NULL,

@@ -10,7 +10,7 @@
 #include <inttypes.h>
 #include <string.h>
 
-enum { MOST_FILE_BYTES = 1 << 30, WORD = sizeof(int64_t) };
+enum { MOST_FILE_BYTES = 1 << 30, LEAST_NEAR_BYTES = 64 << 10, WORD = sizeof(int64_t) };
 
 /* Of all that a source leaves unsaid about its binary: the templates, and the target. */
 static int64_t fingerprint(const char *target) {
@@ -145,7 +145,7 @@ static Source take_source(Reading *reading) {
 static void choose_processor(Reading *reading) {
     for (int64_t left = take(reading, 1, INT32_MAX); left; left--) {
         Processor processor = {reading->target, (int)take(reading, 1, MOST_CORES)};
-        processor.near_bytes = take(reading, 1, INT32_MAX);
+        processor.near_bytes = take(reading, LEAST_NEAR_BYTES, INT32_MAX);
         processor.far_bytes = take(reading, 0, (int64_t)1 << 40);
         const int rating = reading->backend->rate(reading->backend, &processor);
         if (rating > reading->rating)

@@ -23,6 +23,7 @@ enum {
     HALO_SHARE = 32,
     STRIP_MULTIPLE = 4, /* Templates take rows in tiles. */
     LEAST_UNCACHED_BANDS = 4,
+    MOST_SIZES_TRIED = 4096,
 };
 
 static const double LEAST_EFFICIENCY = 0.94;
@@ -44,7 +45,8 @@ typedef struct Bander {
 /* Units that make up for the weights and the halo. */
 static int64_t least_units(const StretchFacts *facts) {
     const double share = REREAD_COST * (double)facts->reread_bytes / (double)facts->private_bytes;
-    return (int64_t)ceil(fmax(fmax(share * (double)facts->units, HALO_SHARE * facts->halo), 1));
+    const double units = fmax(share * (double)facts->units, HALO_SHARE * facts->halo);
+    return (int64_t)ceil(fmax(fmin(units, (double)facts->units), 1));
 }
 
 static int64_t footprint(const StretchFacts *facts, int64_t units) {
@@ -117,7 +119,7 @@ static BandLevel level_for(const Choice *choice, int64_t bytes, int64_t repeats,
     const int64_t start = round_up(max_of(least, fitting / 2), step);
     for (BandLevel level = {facts->units, start};
          level.units_each <= 2 * start + step && level.units_each < level.units;
-         level.units_each += step) {
+         level.units_each += step * ceil_div(start, MOST_SIZES_TRIED * step)) {
         const double value = efficiency(level, repeats, workers);
         if (value > most)
             best = level, most = value + 0.01;

@@ -2,6 +2,9 @@
 
 #include "ir/view.h"
 
+/* A longer filter is taken to have no zeros, so that planning does not grow with it. */
+enum { MOST_EXAMINED_TAPS = 4096 };
+
 /* Some consecutive indices along each axis of a node. */
 typedef struct Box {
     int64_t first[MAX_RANK];
@@ -71,6 +74,8 @@ static void narrow_to(Box *box, Axes one_or_none, int64_t index) {
 }
 
 static uint64_t nonzero_taps(const Node *filter, const Side *side) {
+    if (side->phases * side->taps > MOST_EXAMINED_TAPS)
+        return UINT64_MAX;
     uint64_t live = 0;
     for (int64_t bit = 0; bit < side->phases * side->taps; bit++) {
         Box box = {.size = filter->shape};
@@ -90,6 +95,8 @@ static bool is_padding_at(const Node *image, const Side *side, int64_t position,
 
 /* Looks as far as the first and the last windows reach. */
 static void trim_padding(const Node *image, Side *side) {
+    if (side->taps > MOST_EXAMINED_TAPS)
+        return;
     const int64_t last = side->positions - 1;
     for (int64_t tap = 0; tap < side->taps && is_padding_at(image, side, 0, tap); tap++)
         side->pixels.low++;

@@ -31,6 +31,14 @@ static void print_parts(const Printer *printer, const Term *term, char opening, 
     text_add(printer->text, "%c", closing);
 }
 
+static void print_input(const Printer *printer, const Term *input) {
+    const int shape = input->parts[0];
+    const bool bracketed =
+        !printer->names[shape] && printer->program->terms.items[shape].kind == TERM_LIST;
+    text_add(printer->text, "input %s: %s%s", input->name, input->word, bracketed ? "" : " ");
+    print_term(printer, shape, false);
+}
+
 static void print_definition(const Printer *printer, const Term *term) {
     Text *text = printer->text;
     switch (term->kind) {
@@ -54,11 +62,7 @@ static void print_definition(const Printer *printer, const Term *term) {
         text_add(text, ".%lld", (long long)term->integer);
         break;
     case TERM_SIZE: text_add(text, "size %s", term->name); break;
-    case TERM_INPUT:
-        text_add(text, "input %s: %s%s", term->name, term->word,
-                 printer->names[term->parts[0]] ? " " : "");
-        print_term(printer, term->parts[0], false);
-        break;
+    case TERM_INPUT: print_input(printer, term); break;
     case TERM_CALL:
         text_add(text, "%s", term->word);
         print_parts(printer, term, '(', ')');

@@ -135,8 +135,8 @@ void program_update(Program *program, int input, int term) {
     const Term *target = checked_term(program, input, false);
     if (target->kind != TERM_INPUT)
         fail(BALUN_INVALID, "only an input can be updated");
-    for (int i = 0; i < program->updates.count; i++)
-        if (program->updates.items[i].input == input)
-            fail(BALUN_INVALID, "the input '%s' is updated twice", target->name);
+    if (target->updated)
+        fail(BALUN_INVALID, "the input '%s' is updated twice", target->name);
+    program->terms.items[input].updated = true;
     PUSH(program->arena, program->updates, (Effect){term, input, program->line});
 }

@@ -38,6 +38,7 @@ typedef struct Term {
     int count;
     const int *parts;
     int nesting, spelled_terms; /* Of its expression when written out; set by program_add. */
+    bool updated;               /* Of an input; set by program_update. */
 } Term;
 
 /* An output, or with `input` an update. */

@@ -138,6 +138,7 @@ MALFORMED = [
     (WEIGHTS, set_field("shape", [2, 4]), r"is f32\[2, 4\], but the program takes f32\[8\]"),
     (WEIGHTS, set_field("dtype", "C64"), "unknown element type 'C64'"),
     (WEIGHTS, in_header(lambda h: h.update(other=h["_0_bias"])), "'other' .* no input"),
+    (WEIGHTS, in_header(lambda _: "[" + "0," * 2**20 + "0]"), "more than 1048576 values"),
     (WEIGHTS, in_header(lambda _: '{"a": "\\u12"}'), "expected an escape"),
 ]
 
