@@ -148,17 +148,29 @@ static __attribute__((noinline, unused)) vf redo_binary(float (*function)(float,
 
 float sinf(float), cosf(float), powf(float, float), fmodf(float, float);
 
-/* sin(x + turns * pi), for turns of 0 or 1/2, as +-sin(r) with r within pi / 2 of zero. Below the
- * limit, the product of a multiple and the high part of pi is exact in double. */
+/* x - multiple * pi, for x up to 2^17. The product with the high part of pi must not be rounded:
+ * where no instruction fuses it, it is exact in double. */
+INLINE vf less_multiple_of_pi(vf x, vf multiple) {
+#if defined(__x86_64__) && !AVX512 && !AVX2
+    const Doubles near = wide_fma(widen(multiple), wide_splat(-0x1.921fb544p1), widen(x));
+    return narrow(wide_fma(widen(multiple), wide_splat(-0x1.0b4611a626331p-33), near));
+#else
+    const vf near = v_fma(multiple, v_splat(-0x1.921fb6p1F), x);
+    return v_fma(multiple, v_splat(0x1.ee59dap-49F),
+                 v_fma(multiple, v_splat(0x1.777a5cp-24F), near));
+#endif
+}
+
+/* sin(x + turns * pi), for turns of 0 or 1/2, as +-sin(r) with r within pi / 2 of zero. */
 INLINE vf shifted_sine(vf x, float turns, float (*exact)(float)) {
     const vf rounded = v_fma(x, v_splat(0x1.45f306p-2F), v_splat(turns)) + ROUNDER;
-    const Doubles multiple = widen(rounded - ROUNDER - turns);
-    const Doubles near = wide_fma(multiple, wide_splat(-0x1.921fb544p1), widen(x));
-    const vf r = narrow(wide_fma(multiple, wide_splat(-0x1.0b4611a626331p-33), near));
+    const vf r = less_multiple_of_pi(x, rounded - ROUNDER - turns);
     const vf square = r * r;
     const vf tail = POLYNOMIAL(square, -2.54940922e-08F, 2.76267292e-06F, -0.000198430906F,
                                0.00833335053F, -0.166666672F);
-    const vf result = (vf)((vu)v_fma(tail * square, r, r) ^ ((vu)rounded << 31));
+    /* Rounding could pass 1, which would make acos(cos(x)) a NaN. */
+    const vf sine = v_at_least(v_at_most(v_fma(tail * square, r, r), v_splat(1)), v_splat(-1));
+    const vf result = (vf)((vu)sine ^ ((vu)rounded << 31));
     const lanes_t large = mask_as_lanes(v_abs(x) > 0x1p17F);
     return __builtin_expect(large, 0) ? redo_unary(exact, result, large, x) : result;
 }
