@@ -27,14 +27,17 @@ add_library(balun_core OBJECT ${sources} embedded.c)
 target_include_directories(balun_core PUBLIC include src)
 target_compile_definitions(balun_core PUBLIC _GNU_SOURCE)
 target_link_libraries(balun_core PUBLIC m ${CMAKE_DL_LIBS} Threads::Threads)
+include(cmake/sanitizers.cmake)
 
 set_property(SOURCE src/model/kernels.c runner/main.c
              PROPERTY COMPILE_DEFINITIONS BALUN_VERSION="${PROJECT_VERSION}")
 
 include(cmake/libraries.cmake)
 
-add_executable(balun-run runner/main.c runner/npy.c)
-target_link_libraries(balun-run PRIVATE balun_core)
+add_library(balun_npy OBJECT runner/npy.c)
+target_link_libraries(balun_npy PRIVATE balun_core)
+add_executable(balun-run runner/main.c)
+target_link_libraries(balun-run PRIVATE balun_npy balun_core)
 set_target_properties(balun-run PROPERTIES RUNTIME_OUTPUT_DIRECTORY bin)
 if(SKBUILD)
   install(TARGETS balun-run DESTINATION ${SKBUILD_SCRIPTS_DIR})

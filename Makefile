@@ -2,6 +2,9 @@
 MAKEFLAGS += --no-print-directory
 PYTHON ?= python3
 TESTS ?= .
+FORMATS ?= program model npy
+EXCEPT ?= x86-64|nvrtc
+SECONDS ?= 60
 JOBS ?= $(shell nproc)
 
 VENV_PYTHON = .venv/bin/python
@@ -11,7 +14,7 @@ C_FILES = $(shell find include src runner python tests examples -name '*.[ch]' -
 TIDY_FILES = $(wildcard src/*/*.c runner/*.c python/extension/*.c examples/*.c tests/simulator/*.c)
 KERNEL_UNITS = build/kernel-units
 
-.PHONY: build venv test check-wheel check-aarch64 lint format operators opinfo bench gpu-check clean
+.PHONY: build venv test sanitize tsan fuzz check-wheel check-aarch64 lint format elementary operators opinfo bench gpu-check clean
 
 build: venv
 	cmake -S . -B build -DPython_EXECUTABLE=$(CURDIR)/$(VENV_PYTHON) --log-level=WARNING $(CMAKE_FLAGS)
@@ -29,6 +32,34 @@ venv: .venv/requirements.txt
 test: build
 	ctest --test-dir build --parallel $(JOBS) --output-on-failure
 	$(STAGED) BALUN_CACHE_DIR=$(CURDIR)/build/kernel-cache $(VENV_PYTHON) -m pytest -q -n $(JOBS)
+
+CONFIGURE = cmake -S . -DBALUN_PYTHON=OFF --log-level=WARNING $(CMAKE_FLAGS)
+SANITIZING_CC = $(CURDIR)/tests/sanitize/cc
+
+# The simulator's kernels are those of `make test`, so the two share a cache.
+sanitize:
+	CC=gcc $(CONFIGURE) -B build-sanitize -DBALUN_SANITIZE=address,undefined
+	cmake --build build-sanitize --parallel $(JOBS)
+	mkdir -p build/kernel-cache && ln -sfn ../build/kernel-cache build-sanitize/kernel-cache
+	CC='$(SANITIZING_CC) address,undefined' UBSAN_OPTIONS=print_stacktrace=1 \
+	  ctest --test-dir build-sanitize --parallel $(JOBS) --output-on-failure \
+	  -R '$(TESTS)' -E '$(EXCEPT)'
+
+tsan:
+	CC=gcc $(CONFIGURE) -B build-tsan -DBALUN_SANITIZE=thread
+	cmake --build build-tsan --parallel $(JOBS) --target test_concurrency
+	CC='$(SANITIZING_CC) thread' TSAN_OPTIONS=halt_on_error=1 build-tsan/tests/test_concurrency
+
+fuzz:
+	CC=clang $(CONFIGURE) -B build-fuzz -DBALUN_SANITIZE=fuzzer-no-link,address,undefined
+	cmake --build build-fuzz --parallel $(JOBS) --target $(FORMATS:%=fuzz_%)
+	for format in $(FORMATS); do \
+	  mkdir -p build-fuzz/corpus/$$format && \
+	  build-fuzz/tests/fuzz/fuzz_$$format -dict=tests/fuzz/dictionary.txt -timeout=10 \
+	    -malloc_limit_mb=512 -max_len=8192 -len_control=0 -max_total_time=$(SECONDS) \
+	    -artifact_prefix=build-fuzz/$$format- $(FUZZ_FLAGS) \
+	    build-fuzz/corpus/$$format build-fuzz/tests/fuzz/seeds/$$format || exit; \
+	done
 
 check-wheel: venv
 	tests/install/check_wheel.sh $(CURDIR)/$(VENV_PYTHON)
@@ -58,6 +89,9 @@ format: venv
 	clang-format -i $(C_FILES)
 	.venv/bin/ruff format
 
+elementary: build
+	BALUN_TEST_EXHAUSTIVE=1 build/tests/test_cpu_math $(FUNCTIONS)
+
 operators: build
 	build/tests/test_operator_manual --write
 
@@ -72,4 +106,4 @@ gpu-check:
 	PYTHON=$(PYTHON) tests/gpu/check.sh $(STAGES)
 
 clean:
-	rm -rf build build-gpu build-aarch64
+	rm -rf build build-gpu build-aarch64 build-sanitize build-tsan build-fuzz

@@ -61,6 +61,8 @@ if(wheel_nvrtc)
   set_property(TEST test_cuda_nvrtc APPEND PROPERTY ENVIRONMENT LD_LIBRARY_PATH=${wheel_libraries})
 endif()
 
+add_subdirectory(fuzz)
+
 add_executable(write_kernel_units lint/write_kernel_units.c)
 target_link_libraries(write_kernel_units PRIVATE balun_test_support balun_core)
 

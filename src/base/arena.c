@@ -2,11 +2,15 @@
 
 #include "base/failure.h"
 #include "base/interrupt.h"
+#include "base/poison.h"
 
 #include <limits.h>
 #include <stdalign.h>
 #include <stdlib.h>
 #include <string.h>
+
+/* Before each piece, so that AddressSanitizer sees an overrun from one to the next. */
+enum { GAP = CHECKS_ADDRESSES ? 64 : 0 };
 
 enum { SMALLEST_BLOCK = 16 << 10, LARGEST_SHARED_BLOCK = 1 << 20 };
 
@@ -22,8 +26,8 @@ typedef struct ArenaCleanup {
     void *handle;
 } ArenaCleanup;
 
-static void *try_alloc(Arena *arena, size_t bytes) {
-    bytes = (bytes + alignof(max_align_t) - 1) & ~(alignof(max_align_t) - 1);
+static void *try_alloc(Arena *arena, size_t wanted) {
+    const size_t bytes = (GAP + wanted + alignof(max_align_t) - 1) & ~(alignof(max_align_t) - 1);
     ArenaBlock *block = arena->blocks;
     if (!block || block->capacity - arena->used < bytes) {
         size_t capacity = block ? 2 * block->capacity : SMALLEST_BLOCK;
@@ -33,11 +37,14 @@ static void *try_alloc(Arena *arena, size_t bytes) {
         if (!block)
             return NULL;
         *block = (ArenaBlock){arena->blocks, capacity};
+        ASAN_POISON_MEMORY_REGION(block->bytes, capacity);
         arena->blocks = block;
         arena->used = 0;
     }
+    char *piece = block->bytes + arena->used + GAP;
     arena->used += bytes;
-    return memset(block->bytes + arena->used - bytes, 0, bytes);
+    ASAN_UNPOISON_MEMORY_REGION(piece, wanted);
+    return memset(piece, 0, wanted);
 }
 
 void *arena_alloc(Arena *arena, size_t count, size_t size) {

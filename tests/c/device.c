@@ -1,5 +1,6 @@
 /* Runs a case through a back end. */
 #include "base/integers.h"
+#include "base/poison.h"
 #include "cpu/cpu.h"
 #include "harness.h"
 
@@ -22,6 +23,19 @@ static char *uploaded(Case *c, const Device *device, char *block, size_t bytes) 
     return copy;
 }
 
+/* In the shared workspace, AddressSanitizer would not see an overrun from one into the next. */
+static void set_temporaries_apart(Case *c, Executable *executable, const Plan *plan) {
+    char **places = NEW_ARRAY(c->arena, char *, plan->buffers.count);
+    for (int i = plan_first_temporary(plan); i < plan->buffers.count; i++) {
+        const int64_t bytes = plan->buffers.items[i].bytes;
+        places[i] = executable->kept[i];
+        if (bytes && !plan->buffers.items[i].slides)
+            places[i] = memset(executable->backend->allocate(executable->backend, c->arena, bytes),
+                               POISON, (size_t)bytes);
+    }
+    executable->kept = places;
+}
+
 Executable *compile_for_device(Case *c, const Device *device) {
     graph_verify(c->graph);
     const void **frozen = NEW_ARRAY(c->arena, const void *, c->graph->inputs.count);
@@ -32,8 +46,11 @@ Executable *compile_for_device(Case *c, const Device *device) {
                         (input->data - input->block);
     }
     Backend *backend = device->backend(c->arena);
-    return executable_create(c->arena, schedule_graph(c->graph, backend), backend, c->session,
-                             frozen);
+    Schedule *schedule = schedule_graph(c->graph, backend);
+    Executable *executable = executable_create(c->arena, schedule, backend, c->session, frozen);
+    if (CHECKS_ADDRESSES && backend->synchronous)
+        set_temporaries_apart(c, executable, schedule->plan);
+    return executable;
 }
 
 typedef struct Mapping {
@@ -43,6 +60,7 @@ typedef struct Mapping {
 
 static void unmap(void *context) {
     const Mapping *mapping = context;
+    ASAN_UNPOISON_MEMORY_REGION(mapping->start, mapping->bytes);
     munmap(mapping->start, mapping->bytes);
 }
 
@@ -57,6 +75,18 @@ static char *fenced(Case *c, const char *block, size_t bytes) {
     arena_defer(c->arena, unmap, mapping);
     EXPECT(!mprotect(mapping->start, (size_t)readable, PROT_READ | PROT_WRITE));
     return memcpy(mapping->start + readable - bytes, block, bytes);
+}
+
+/* AddressSanitizer then reports loads from the margins too. */
+static void forbid_margins(const Outcome *outcome, char *const *blocks, bool forbidden) {
+    for (int i = 0; i < outcome->count; i++) {
+        const Tensor *tensor = &outcome->tensors[i];
+        ASAN_UNPOISON_MEMORY_REGION(blocks[i], tensor->block_bytes);
+        if (forbidden) {
+            ASAN_POISON_MEMORY_REGION(blocks[i], (size_t)(tensor->data - tensor->block));
+            ASAN_POISON_MEMORY_REGION(blocks[i] + tensor->block_bytes - MARGIN_BYTES, MARGIN_BYTES);
+        }
+    }
 }
 
 Outcome outcome_on_device(Case *c, const Device *device, const Executable *executable) {
@@ -76,6 +106,8 @@ Outcome outcome_on_device(Case *c, const Device *device, const Executable *execu
     memset(workspace, POISON, bytes);
     char *device_workspace = uploaded(c, device, workspace, bytes);
 
+    if (!device->allocate)
+        forbid_margins(&outcome, blocks, true);
     executable_run(c->arena, executable, 0, executable->step_count,
                    pointers + executable->output_count, pointers, device_workspace + MARGIN_BYTES,
                    NULL);
@@ -85,6 +117,7 @@ Outcome outcome_on_device(Case *c, const Device *device, const Executable *execu
             device->download(outcome.tensors[i].block, blocks[i], outcome.tensors[i].block_bytes);
         device->download(workspace, device_workspace, bytes);
     } else {
+        forbid_margins(&outcome, blocks, false);
         for (int i = executable->output_count; i < outcome.count; i++)
             memcpy(outcome.tensors[i].block, blocks[i],
                    outcome.tensors[i].block_bytes - MARGIN_BYTES);

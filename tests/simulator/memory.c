@@ -125,11 +125,11 @@ typedef struct SourceLocation {
 } SourceLocation;
 
 /* NOLINTBEGIN(bugprone-reserved-identifier) */
-void __ubsan_handle_type_mismatch_v1(const SourceLocation *where, void *pointer) {
+void __wrap___ubsan_handle_type_mismatch_v1(const SourceLocation *where, void *pointer) {
     fault("an access to %p is misaligned, at line %u of the kernel", pointer, where->line);
 }
 
-void __ubsan_handle_out_of_bounds(const SourceLocation *where, uintptr_t index) {
+void __wrap___ubsan_handle_out_of_bounds(const SourceLocation *where, uintptr_t index) {
     fault("index %d is outside its array, at line %u of the kernel", (int)index, where->line);
 }
 /* NOLINTEND(bugprone-reserved-identifier) */

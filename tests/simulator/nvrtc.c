@@ -68,7 +68,7 @@ static void compile(void *context) {
     Arena *arena = &program->arena;
     const char *source = temporary_file(arena, program->source);
     const char *binary = temporary_file(arena, ""), *log = temporary_file(arena, "");
-    /* -nostdlib leaves out the sanitizer's own library, in favour of memory.c. */
+    /* The sanitizer's handlers are those of memory.c, even in a host that has its library. */
     const char *const command[] = {SIMULATOR_COMPILER,
                                    "-std=c++17",
                                    "-Og",
@@ -84,6 +84,8 @@ static void compile(void *context) {
                                    "-fwrapv",
                                    "-ffp-contract=off",
                                    "-fsanitize=alignment,bounds",
+                                   "-Wl,--wrap=__ubsan_handle_type_mismatch_v1",
+                                   "-Wl,--wrap=__ubsan_handle_out_of_bounds",
                                    program->hopper ? "-DSIMULATING_HOPPER=1"
                                                    : "-DSIMULATING_HOPPER=0",
                                    "-include",
