@@ -75,6 +75,7 @@ class Segment:
     def __init__(self, options: Options, device: torch.device) -> None:
         self.options = options
         self.device = device
+        self.target = "reference" if options.reference and device.type == "cpu" else device.type
         self.nodes: list[fx.Node] = []
         self.inputs: list[fx.Node] = []
         self.outputs: list[fx.Node] = []
@@ -147,11 +148,10 @@ class Segment:
         self, arguments: tuple[Any, ...], switches: int, sources: bool, session: object
     ) -> Specialisation:
         on_cuda = self.device.type == "cuda"
-        target = "reference" if self.options.reference and not on_cuda else self.device.type
         sizes = self.sizes_from(arguments)
         traced = [node.meta["val"] for node in self.outputs]
         if sizes:
-            shapes = [shape for _, shape in _core.infer(self.text, target, sizes)]
+            shapes = [shape for _, shape in _core.infer(self.text, self.target, sizes)]
         else:
             shapes = [tuple(map(traced_size, value.shape)) for value in traced]
         strides = list(map(dense_strides, shapes, traced))
@@ -165,10 +165,10 @@ class Segment:
         ]
         executable, workspace, report = _core.compile(
             self.text,
-            target,
+            self.target,
             sizes,
             [
-                (x.stride(), 16 if on_cuda and x.data_ptr() % 16 == 0 else 0)
+                (x.stride(), 16 if self.target == "cuda" and x.data_ptr() % 16 == 0 else 0)
                 for x in tensors.values()
             ],
             [(layout, ALLOCATOR_ALIGNMENT) for layout in strides],

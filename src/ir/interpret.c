@@ -101,9 +101,10 @@ static Scalar *values_of(Interpreter *interpreter, const Node *node) {
 }
 
 static Scalar fit(Scalar value, DType dtype) {
-    if (dtype == F32)
-        return isinf((float)value.real) ? (Scalar){.real = (float)value.real} : value;
-    return scalar_cast(value, dtype, dtype);
+    if (dtype != F32)
+        return scalar_cast(value, dtype, dtype);
+    const float narrow = (float)value.real;
+    return isinf(narrow) || narrow == 0 ? (Scalar){.real = narrow} : value;
 }
 
 static Scalar apply_map(const Node *map, const Scalar *args) {
@@ -184,7 +185,11 @@ static void reduce_row(const Node *node, const Scalar *row, int64_t length, Scal
         }
     }
     if (node->reducer == REDUCE_MOMENTS) {
-        const double mean = results[0].real /= (double)length;
+        double residue = 0; /* Taking it back makes the mean of equal values exact. */
+        results[0].real /= (double)length;
+        for (int64_t i = 0; isfinite(results[0].real) && i < length; i++)
+            residue += row[i].real - results[0].real;
+        const double mean = results[0].real += residue / (double)length;
         for (int64_t i = 0; i < length; i++)
             results[1].real += (row[i].real - mean) * (row[i].real - mean) / (double)length;
     }
