@@ -25,6 +25,9 @@ def backend(
     options: dict[str, Any] | None = None,
 ) -> Callable[..., Any]:
     chosen = Options.parse(mode, options or {})
+    if any(map(is_written_with_gaps, module.graph.nodes)):
+        reason = "it writes to a tensor that unfold's windows do not cover"
+        return in_pytorch(module, chosen.allow(Fallback("graph", reason)))
     training = replace(chosen, freeze=False)
     compiled: Callable[..., Any] = aot_autograd(
         inference_compiler=partial(compile_graph, chosen),
@@ -39,17 +42,34 @@ def backend(
     if "w" not in roles:
         return compiled
     overlap = Fallback("graph", "it writes to an input that overlaps another")
+    uncompiled = in_pytorch(module, overlap)
 
     def guarded(*arguments: Any) -> Any:
-        # Dynamo reuses a graph traced on separate inputs for overlapping ones. Its own graph still
-        # has the in-place operators, so it gives eager's answer.
+        # Dynamo reuses a graph traced on separate inputs for overlapping ones.
         if _core.conflict(arguments, roles):
             chosen.allow(overlap)
-            note_fallbacks(guarded, [overlap])
-            return module(*arguments)
+            return uncompiled(*arguments)
         return compiled(*arguments)
 
     return guarded
+
+
+def in_pytorch(module: fx.GraphModule, fallback: Fallback) -> Callable[..., Any]:
+    """Dynamo's own graph still has the in-place operators, so it gives eager's answer."""
+
+    def run(*arguments: Any) -> Any:
+        note_fallbacks(run, [fallback])
+        return module(*arguments)
+
+    return run
+
+
+def is_written_with_gaps(node: fx.Node) -> bool:
+    """aot_autograd makes a write through unfold's windows zero whatever lies outside them."""
+    if node.target not in ("unfold", torch.ops.aten.unfold, torch.ops.aten.unfold.default):
+        return False
+    windows, whole = (x.meta["example_value"] for x in (node, node.all_input_nodes[0]))
+    return (windows.is_inference() or windows._version > 0) and windows.numel() < whole.numel()
 
 
 def input_roles(examples: list[Any]) -> str:
