@@ -127,7 +127,8 @@ static atomic_size_t held, most_held, compiled;
 void *__real_malloc(size_t bytes);
 void *__wrap_malloc(size_t bytes) {
     void *memory = __real_malloc(bytes);
-    if ((held += malloc_usable_size(memory)) > most_held)
+    held += malloc_usable_size(memory);
+    if (held > most_held)
         most_held = held;
     return memory;
 }
@@ -172,7 +173,8 @@ static void *compile(void *context) {
     balun_program *program;
     balun_executable *executable = NULL;
     balun_options options = {trial->device};
-    const size_t before = most_held = held;
+    const size_t before = held;
+    most_held = before;
     compiled = 0;
     balun_session_create(&options.session);
     if (balun_program_parse(trial->text, &program) ||
