@@ -12,12 +12,12 @@
 #include <string.h>
 #include <time.h>
 
-enum { USUAL_STEPS = 1000, MOST_GROWTH = 16 };
+enum { MOST_GROWTH = 16 };
 
 #ifdef __SANITIZE_ADDRESS__
-enum { STACK_BYTES = 2 << 20 }; /* It pads every frame. */
+enum { USUAL_STEPS = 400, STACK_BYTES = 2 << 20 }; /* It is slow, and pads every frame. */
 #else
-enum { STACK_BYTES = 256 << 10 };
+enum { USUAL_STEPS = 1000, STACK_BYTES = 256 << 10 };
 #endif
 
 /* Text in braces is repeated, with @ for the step from 1, < for the one before and ~ for the step's
