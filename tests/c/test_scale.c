@@ -12,12 +12,12 @@
 #include <string.h>
 #include <time.h>
 
-enum { MOST_GROWTH = 16 };
+enum { USUAL_STEPS = 1000, MOST_GROWTH = 16 };
 
 #ifdef __SANITIZE_ADDRESS__
-enum { USUAL_STEPS = 400, STACK_BYTES = 2 << 20 }; /* It is slow, and pads every frame. */
+enum { STACK_BYTES = 2 << 20 }; /* It pads every frame. */
 #else
-enum { USUAL_STEPS = 1000, STACK_BYTES = 256 << 10 };
+enum { STACK_BYTES = 256 << 10 };
 #endif
 
 /* Text in braces is repeated, with @ for the step from 1, < for the one before and ~ for the step's
