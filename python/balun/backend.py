@@ -69,7 +69,8 @@ def is_written_with_gaps(node: fx.Node) -> bool:
     if node.target not in ("unfold", torch.ops.aten.unfold, torch.ops.aten.unfold.default):
         return False
     windows, whole = (x.meta["example_value"] for x in (node, node.all_input_nodes[0]))
-    return (windows.is_inference() or windows._version > 0) and windows.numel() < whole.numel()
+    written = windows.is_inference() or windows._version > 0
+    return bool(written and windows.numel() < whole.numel())
 
 
 def input_roles(examples: list[Any]) -> str:
