@@ -16,6 +16,7 @@ from balun.decompositions import DECOMPOSITIONS
 from balun.options import Options
 from balun.partition import compile_graph
 from balun.recording import Fallback, note_fallbacks
+from balun.repairs import keep_pools_contiguous
 
 
 def backend(
@@ -29,6 +30,7 @@ def backend(
         reason = "it writes to a tensor that unfold's windows do not cover"
         return in_pytorch(module, chosen.allow(Fallback("graph", reason)))
     training = replace(chosen, freeze=False)
+    keep_pools_contiguous(module)
     compiled: Callable[..., Any] = aot_autograd(
         inference_compiler=partial(compile_graph, chosen),
         fw_compiler=partial(compile_graph, training),

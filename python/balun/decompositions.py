@@ -1,6 +1,7 @@
 """What tracing makes of the operators that the C library lacks, or that it would trace wrongly."""
 
 import math
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch._prims_common import suggest_memory_format
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 aten = torch.ops.aten
+MEAN = 1  # ATen's number for that reduction of a loss.
 
 # Operators that the C library lacks, but that PyTorch can spell with ones that it has. Every other
 # is kept whole, for the library to lower or decline.
@@ -17,7 +19,7 @@ DECOMPOSED = """
     cudnn_batch_norm native_layer_norm_backward
     native_group_norm_backward elu_backward hardsigmoid_backward hardswish_backward mish_backward
     softplus_backward glu_backward native_dropout_backward
-    mse_loss mse_loss_backward smooth_l1_loss smooth_l1_loss_backward huber_loss huber_loss_backward
+    mse_loss mse_loss_backward smooth_l1_loss huber_loss huber_loss_backward
     binary_cross_entropy binary_cross_entropy_with_logits soft_margin_loss
     pixel_shuffle pixel_unshuffle channel_shuffle rot90 trace addr count_nonzero nansum
     heaviside logit sinc deg2rad rad2deg logaddexp2 special_entr special_xlog1py
@@ -59,6 +61,19 @@ def batch_norm_gradients(slope: Tensor, x: Tensor, weight: Tensor | None, *rest:
 DECOMPOSITIONS[aten.native_batch_norm_backward.default] = batch_norm_gradients
 
 
+def smooth_l1_gradient(
+    slope: Tensor, x: Tensor, target: Tensor, reduction: int, beta: float
+) -> Any:
+    """PyTorch's formula takes the sign of a NaN, which is 0."""
+    wide = torch.promote_types(torch.result_type(x, target), torch.float32)
+    gap = x.to(wide) - target.to(wide)
+    steepness = torch.where(gap <= -beta, -1, torch.where(gap >= beta, 1, gap / beta))
+    return (slope * (steepness / x.numel() if reduction == MEAN else steepness)).to(x.dtype)
+
+
+DECOMPOSITIONS[aten.smooth_l1_loss_backward.default] = smooth_l1_gradient
+
+
 def keep_channels_last(operator: Any, position: int) -> None:
     """Give the first result the layout of one argument, as eager does on the CPU. PyTorch's
     tracing would make it contiguous."""
@@ -82,6 +97,7 @@ def keep_channels_last(operator: Any, position: int) -> None:
 
 keep_channels_last(aten.native_group_norm.default, 0)
 keep_channels_last(aten.native_group_norm_backward.default, 1)
+keep_channels_last(aten.channel_shuffle.default, 0)
 keep_channels_last(aten.reflection_pad3d.default, 0)
 keep_channels_last(aten.replication_pad3d.default, 0)
 
@@ -102,3 +118,49 @@ def in_usual_layout(operator: Any) -> None:
 in_usual_layout(aten._native_batch_norm_legit.no_stats)
 in_usual_layout(aten._native_batch_norm_legit_functional.default)
 in_usual_layout(aten._native_batch_norm_legit_no_training.default)
+in_usual_layout(aten._unsafe_index.Tensor)  # As resizing is traced.
+
+
+def pool_of_one_volume(x: Tensor, *rest: Any) -> Any:
+    """Eager keeps it channels-last, and tracing does so only for a batch."""
+    if x.dim() != 4 or not x.is_cpu or x.is_contiguous() or not x.movedim(0, 3).is_contiguous():
+        return NotImplemented
+    volume = x.movedim(0, 3)[None].movedim(4, 1)
+    return tuple(y.squeeze(0) for y in aten.max_pool3d_with_indices(volume, *rest))
+
+
+DECOMPOSITIONS[aten.max_pool3d_with_indices.default] = pool_of_one_volume
+
+
+def contiguous_likelihoods(x: Tensor, target: Tensor, *rest: Any) -> Any:
+    """Tracing would give them the layout of the target."""
+    if target.is_contiguous():
+        return NotImplemented
+    return aten.nll_loss2d_forward(x, target.contiguous(), *rest)
+
+
+DECOMPOSITIONS[aten.nll_loss2d_forward.default] = contiguous_likelihoods
+
+
+def in_pointwise_layout(operator: Any) -> None:
+    """Lay the result out as eager does for any pointwise operator of two tensors. Tracing follows
+    the several steps of a formula for it, and can end with another order of axes."""
+    usual = DECOMPOSITIONS.get(operator, lambda *_, **__: NotImplemented)
+
+    def decompose(a: Any, b: Any, *rest: Any, **keywords: Any) -> Any:
+        if all(x.is_contiguous() for x in (a, b) if torch.is_tensor(x)):
+            return usual(a, b, *rest, **keywords)
+        dense = [x.contiguous() if torch.is_tensor(x) else x for x in (a, b)]
+        result = operator(*dense, *rest, **keywords)
+        return aten.copy(torch.empty_like(a == b, dtype=result.dtype), result)
+
+    DECOMPOSITIONS[operator] = decompose
+
+
+POINTWISE = """
+    div.Tensor_mode div.Scalar_mode floor_divide.default logaddexp.default logaddexp2.default
+    logical_and.default logical_or.default logical_xor.default heaviside.default xlogy.Tensor
+    special_xlog1py.default native_dropout_backward.default
+"""
+for name in POINTWISE.split():
+    in_pointwise_layout(attrgetter(name)(aten))

@@ -18,6 +18,7 @@ from balun import _core
 from balun.capture import Flat, trace, tracing, variable_axes
 from balun.decompositions import DECOMPOSITIONS
 from balun.partition import belongs_to_pytorch, is_random
+from balun.repairs import weigh_both_pixels
 from balun.segment import TF32_CONVOLUTION, TF32_MATMUL, cuda_switches
 from balun.translate import Prober, literal_dtype, statement
 
@@ -46,6 +47,7 @@ def to_aten(exported: ExportedProgram) -> tuple[fx.GraphModule, dict[str, str]]:
     module, signature = aot_export_module(
         exported.graph_module, values, trace_joint=False, decompositions=DECOMPOSITIONS
     )
+    weigh_both_pixels(module.graph)
     return module, dict(signature.user_inputs_to_mutate)  # type: ignore[return-value, arg-type]
 
 

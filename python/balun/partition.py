@@ -20,6 +20,7 @@ from torch._subclasses.fake_tensor import unset_fake_temporarily
 from balun import _core
 from balun.options import Options
 from balun.recording import Fallback, active, compiling, note_fallbacks
+from balun.repairs import weigh_both_pixels
 from balun.segment import Segment, dense_strides
 from balun.sessions import mark_frozen
 from balun.translate import UPDATE, Prober, traced_size
@@ -237,6 +238,7 @@ def compile_graph(
 ) -> Callable[[list[Any]], Any]:
     with compiling():
         move_literals(module)
+        weigh_both_pixels(module.graph)
         if options.freeze:
             mark_frozen(module.graph)
         partition = Partition(options, module.graph, backward)

@@ -35,11 +35,14 @@ PATIENCE = 4  # An operator is given up once this many of its samples had nothin
 
 
 def permuted(x):
-    """The same values, with the axes in a random order in memory."""
-    order = torch.randperm(x.dim()).tolist()
+    """The same values, with their axes in another order in memory, often channels-last."""
     if x.layout != torch.strided or x.dim() < 2:
         return x
-    order = order[::-1] if order == sorted(order) else order
+    order = torch.randperm(x.dim()).tolist()
+    if x.dim() > 2 and torch.rand(()) < 0.5:
+        order = [0, *range(2, x.dim()), 1]
+    elif order == sorted(order):
+        order = [*order[1:], 0]
     return torch.empty_permuted(x.shape, order, dtype=x.dtype, device=x.device).copy_(x)
 
 
