@@ -3,7 +3,8 @@ MAKEFLAGS += --no-print-directory
 PYTHON ?= python3
 TESTS ?= .
 FORMATS ?= program model npy
-EXCEPT ?= x86-64|nvrtc
+# Under sanitizers these would take long and reach no new code.
+EXCEPT ?= x86-64|nvrtc|scale
 SECONDS ?= 60
 JOBS ?= $(shell nproc)
 
@@ -30,7 +31,7 @@ venv: .venv/requirements.txt
 	$(VENV_PYTHON) -m pip freeze > $@
 
 test: build
-	ctest --test-dir build --parallel $(JOBS) --output-on-failure
+	ctest --test-dir build --parallel $(JOBS) --output-on-failure $(CTEST_FLAGS)
 	$(STAGED) BALUN_CACHE_DIR=$(CURDIR)/build/kernel-cache $(VENV_PYTHON) -m pytest -q -n $(JOBS)
 
 CONFIGURE = cmake -S . -DBALUN_PYTHON=OFF --log-level=WARNING $(CMAKE_FLAGS)

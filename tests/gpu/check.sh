@@ -1,7 +1,8 @@
 #!/usr/bin/env bash
 # Confirms and times the CUDA back end on a GPU host. It builds offline, with the host's own Python.
 #
-#     check.sh [STAGE...]     tests, sanitize, pytorch, sweep, half, models, bench; by default all
+#     check.sh [STAGE...]     tests, sanitize, elementary, pytorch, sweep, half, models or bench;
+#                             by default all
 #
 # Leaves build-gpu/gpu-check.tar.gz, and ends with a short table.
 set -uo pipefail
@@ -24,6 +25,10 @@ stage_sanitize() {
       compute-sanitizer --error-exitcode 1 --tool $tool || status=1
   done
   return $status
+}
+
+stage_elementary() {
+  BALUN_TEST_GPU=1 BALUN_TEST_EXHAUSTIVE=1 "$build/tests/test_cpu_math"
 }
 
 stage_pytorch() {
@@ -71,14 +76,14 @@ cmake -S . -B "$build" -DPython_EXECUTABLE="$python" --log-level=WARNING >/dev/n
 rm -rf "$results" && mkdir "$results"
 
 status=0
-for stage in ${*:-tests sanitize pytorch sweep half models bench}; do
+for stage in ${*:-tests sanitize elementary pytorch sweep half models bench}; do
   if ! declare -F "stage_$stage" >/dev/null; then
-    echo "there is no stage '$stage': use tests, sanitize, pytorch, sweep, half, models or bench" >&2
+    echo "there is no stage '$stage': see the top of $0" >&2
     exit 2
   fi
   started=$SECONDS verdict=passed
   "stage_$stage" >"$results/$stage.txt" 2>&1 || { verdict=FAILED status=1; }
-  printf '%-9s %s in %d s\n' "$stage" $verdict $((SECONDS - started)) | tee -a "$results/summary.txt"
+  printf '%-10s %s in %d s\n' "$stage" $verdict $((SECONDS - started)) | tee -a "$results/summary.txt"
   [ $verdict = passed ] || grep -v '^ok ' "$results/$stage.txt" | tail -n 20
   tar -czf "$build/gpu-check.tar.gz" -C "$build" gpu-check
 done
