@@ -41,7 +41,7 @@ SANITIZING_CC = $(CURDIR)/tests/sanitize/cc
 sanitize:
 	CC=gcc $(CONFIGURE) -B build-sanitize -DBALUN_SANITIZE=address,undefined
 	cmake --build build-sanitize --parallel $(JOBS)
-	mkdir -p build/kernel-cache && ln -sfn ../build/kernel-cache build-sanitize/kernel-cache
+	mkdir -p -m 700 build/kernel-cache && ln -sfn ../build/kernel-cache build-sanitize/kernel-cache
 	CC='$(SANITIZING_CC) address,undefined' UBSAN_OPTIONS=print_stacktrace=1 \
 	  ctest --test-dir build-sanitize --parallel $(JOBS) --output-on-failure \
 	  -R '$(TESTS)' -E '$(EXCEPT)'

@@ -1,6 +1,7 @@
 #include "harness.h"
 
 #include "base/integers.h"
+#include "base/poison.h"
 #include "ir/evaluate.h"
 #include "rewrite/rewrite.h"
 
@@ -53,6 +54,18 @@ static void print_current_case(void *unused) {
     graph_print(current->graph, &text);
     printf("in case \"%s\"\n%.*s\n", current->name, MOST_CHARACTERS, text_string(&text));
 }
+
+#ifdef __SANITIZE_ADDRESS__
+/* A kernel is loaded from memory, so its frames in a report have no names. */
+static void name_the_case(void) {
+    if (current)
+        fprintf(stderr, "in case \"%s\"\n", current->name);
+}
+
+__attribute__((constructor)) static void watch_for_reports(void) {
+    __sanitizer_set_death_callback(name_the_case);
+}
+#endif
 
 int run_tests(int argc, char **argv, const Test *tests, int count) {
     if (argc == 2 && !strcmp(argv[1], "--list")) {
