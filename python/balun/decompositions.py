@@ -16,7 +16,7 @@ MEAN = 1  # ATen's number for that reduction of a loss.
 # Operators that the C library lacks, but that PyTorch can spell with ones that it has. Every other
 # is kept whole, for the library to lower or decline.
 DECOMPOSED = """
-    cudnn_batch_norm native_layer_norm_backward
+    cudnn_batch_norm
     native_group_norm_backward elu_backward hardsigmoid_backward hardswish_backward mish_backward
     softplus_backward glu_backward native_dropout_backward
     mse_loss mse_loss_backward smooth_l1_loss huber_loss huber_loss_backward
@@ -59,6 +59,20 @@ def batch_norm_gradients(slope: Tensor, x: Tensor, weight: Tensor | None, *rest:
 
 
 DECOMPOSITIONS[aten.native_batch_norm_backward.default] = batch_norm_gradients
+
+
+LAYER_NORM_GRADIENTS = decomposition_table[aten.native_layer_norm_backward.default]
+
+
+def layer_norm_gradients(
+    slope: Tensor, x: Tensor, shape: Any, mean: Tensor, scale: Tensor, *rest: Any
+) -> Any:
+    """PyTorch's formula divides the saved scale by the row's length, which underflows a float16."""
+    wide = scale.to(torch.promote_types(scale.dtype, torch.float32))
+    return LAYER_NORM_GRADIENTS(slope, x, shape, mean, wide, *rest)
+
+
+DECOMPOSITIONS[aten.native_layer_norm_backward.default] = layer_norm_gradients
 
 
 def smooth_l1_gradient(

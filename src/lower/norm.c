@@ -1,5 +1,5 @@
-/* Normalisations. Each subtracts the mean from every element before scaling: folding the mean
- * into the shift would cancel when it is large. Factors are computed at their own small shape. */
+/* Normalisations, as (x - centre) * scale + shift. Factors are computed at their own small shape.
+ */
 #include "lower/formula.h"
 
 /* An optional weight, bias or running statistic, in the type of the computation. */
@@ -27,23 +27,29 @@ static Node *scale_and_shift(Graph *g, Node *x, Node *scale, Node *shift, Axes p
     return shift ? add(g, x, shift) : x;
 }
 
-/* All four lie along the axes `placed`. */
+/* All lie along the axes `placed`. The mean is the centre less the rest, which may be missing. */
 typedef struct Factors {
-    Node *mean, *inverse_deviation, *weight, *bias;
-    bool running; /* Whether the statistics are given, and not the input's own. */
+    Node *centre, *rest, *inverse_deviation, *weight, *bias;
 } Factors;
 
+/* A large mean is the centre, since it would cancel in the shift. One within two deviations of zero
+ * goes into the shift: elements of like size would all round away the same low bits of it, which
+ * biases their sum, and the largest would overflow. */
+static Factors factors_from(Graph *g, Moments moments, double epsilon) {
+    Node *mean = moments.mean, *zero = like(g, mean, 0);
+    Node *small = less(g, square(g, ir_cast(g, mean, F64)), times(g, moments.variance, 4));
+    return (Factors){where(g, small, zero, mean), where(g, small, ir_unary(g, OP_NEG, mean), zero),
+                     inverse_deviation(g, moments.variance, epsilon, mean->dtype)};
+}
+
 static Node *normalised(Graph *g, Node *input, Factors factors, Axes placed) {
-    Node *x = widened(g, input), *centred, *scale = factors.inverse_deviation;
-    if (factors.running) {
-        centred = sub(g, x, ir_spread(g, factors.mean, x->shape, placed));
-    } else { /* In halves, whose difference cannot overflow. */
-        centred = ir_ternary(g, OP_FMA, x, like(g, x, 0.5),
-                             ir_spread(g, times(g, factors.mean, -0.5), x->shape, placed));
-        scale = times(g, scale, 2);
-    }
+    Node *centred = sub(g, widened(g, input), ir_spread(g, factors.centre, input->shape, placed));
+    Node *scale = factors.inverse_deviation, *shift = factors.bias;
     scale = factors.weight ? mul(g, scale, factors.weight) : scale;
-    return ir_cast(g, scale_and_shift(g, centred, scale, factors.bias, placed), input->dtype);
+    if (factors.rest)
+        shift =
+            shift ? ir_ternary(g, OP_FMA, factors.rest, scale, shift) : mul(g, factors.rest, scale);
+    return ir_cast(g, scale_and_shift(g, centred, scale, shift, placed), input->dtype);
 }
 
 /* The type that ATen saves a mean and a deviation in, for the gradient. */
@@ -89,11 +95,13 @@ static Value lower_batch_norm(const Call *call) {
         running = (Moments){parameter(call, RUNNING_MEAN, "the running mean", channels),
                             parameter(call, RUNNING_VARIANCE, "the running variance", channels)};
     const Moments used = training ? moments_over(g, widened(g, x), others) : running;
-    const Factors factors = {used.mean,
-                             inverse_deviation(g, used.variance, epsilon, used.mean->dtype),
-                             parameter(call, WEIGHT, "the weight", channels),
-                             parameter(call, BIAS, "the bias", channels), !training};
-    Node *results[5] = {normalised(g, x, factors, AXES(1)), saved(call, factors.mean),
+    Factors factors =
+        training ? factors_from(g, used, epsilon)
+                 : (Factors){used.mean, NULL,
+                             inverse_deviation(g, used.variance, epsilon, used.mean->dtype)};
+    factors.weight = parameter(call, WEIGHT, "the weight", channels);
+    factors.bias = parameter(call, BIAS, "the bias", channels);
+    Node *results[5] = {normalised(g, x, factors, AXES(1)), saved(call, used.mean),
                         saved(call, factors.inverse_deviation)};
     if (!training && call->options->device != BALUN_CUDA)
         results[1] = results[2] = ir_full(g, x->dtype, SHAPE(0), 0);
@@ -130,13 +138,12 @@ static Value lower_layer_norm(const Call *call) {
     const Shape tail = shape_from(&call->arg[1]);
     Node *input = call->arg[0].tensor, *x = widened(g, input);
     const Moments moments = moments_over(g, x, axes);
-    const Factors factors = {moments.mean,
-                             inverse_deviation(g, moments.variance, call->arg[4].real, x->dtype)};
+    const Factors factors = factors_from(g, moments, call->arg[4].real);
     Node *y = scale_and_shift(g, normalised(g, x, factors, axes_range(0, axes.axis[0])),
                               parameter(call, 2, "the weight", tail),
                               parameter(call, 3, "the bias", tail), axes);
     Node *results[] = {ir_cast(g, y, input->dtype),
-                       keep_axes(g, saved(call, factors.mean), x->shape, axes),
+                       keep_axes(g, saved(call, moments.mean), x->shape, axes),
                        keep_axes(g, saved(call, factors.inverse_deviation), x->shape, axes)};
     return tensors_value(g, results, COUNT_OF(results));
 }
@@ -203,11 +210,13 @@ static Value lower_group_norm(const Call *call) {
     const Moments moments = has_contiguous_channels(g, x)
                                 ? merged_channels(g, in_groups)
                                 : moments_over(g, in_groups, axes_range(2, grouped.rank));
-    Node *scale = inverse_deviation(g, moments.variance, call->arg[7].real, in_groups->dtype);
+    const Factors of_group = factors_from(g, moments, call->arg[7].real);
+    Node *scale = of_group.inverse_deviation;
 
     Node *weight = parameter(call, 1, "the weight", SHAPE(channels));
     Node *bias = parameter(call, 2, "the bias", SHAPE(channels));
-    const Factors factors = {by_channel(g, moments.mean, grouped), by_channel(g, scale, grouped),
+    const Factors factors = {by_channel(g, of_group.centre, grouped),
+                             by_channel(g, of_group.rest, grouped), by_channel(g, scale, grouped),
                              weight ? ir_broadcast(g, weight, SHAPE(batch, channels)) : NULL,
                              bias ? ir_broadcast(g, bias, SHAPE(batch, channels)) : NULL};
     Node *results[] = {normalised(g, x, factors, AXES(0, 1)), by_group(g, moments.mean, x->dtype),

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 
 from balun.tools.correctness import assert_right
 
-SCALES = 3e38, 1e37, 1e30, 2e19, 1e-20, 1e-30, 1e-36
+SCALES = 3e38, 1e37, 1e30, 2e19, 1e-20, 1e-30, 1e-36, 1e-41
 
 
 def compiled(function):
@@ -31,16 +31,31 @@ def test_statistics_and_norms(device):
         assert_right(f, fast, x)
 
 
+def gradient_of(norm):
+    @torch.enable_grad()
+    def gradient(x, slope):
+        x = x.detach().requires_grad_()
+        return torch.autograd.grad(norm(x), x, slope)
+
+    return gradient
+
+
+def test_a_norms_rounding_errors_cancel_in_its_mean(device):
+    x = 100 * torch.randn(16, 1 << 16, device=device)
+    y = compiled(lambda x: F.layer_norm(x, x.shape[1:]))(x)
+    assert y.double().mean(1).abs().max() < 4e-9  # With a bias it is 2e-8.
+
+
+def test_layer_norm_gradient_in_float16(device):
+    def f(x):
+        return F.layer_norm(x, x.shape[1:])
+
+    x, slope = torch.randn(2, 3, 2048, device=device)
+    assert_right(gradient_of(f), gradient_of(compiled(f)), (5000 * x).half(), (100 * slope).half())
+
+
 def test_batch_norm_gradient(device):
     """Eager works in double on an input that is not contiguous."""
-
-    def gradient_of(norm):
-        @torch.enable_grad()
-        def gradient(x, slope):
-            x = x.detach().requires_grad_()
-            return torch.autograd.grad(norm(x), x, slope)
-
-        return gradient
 
     def f(x):
         return F.batch_norm(x.transpose(0, 2), None, None, training=True)

@@ -91,9 +91,12 @@ INLINE Results conclude(const Args *args, SweepKind kind, Partial total, Focus *
     if (kind == SWEEP_MEAN) {
         focus->zoom = zoom_for(total.squares);
         focus->inverse_zoom = inverse_zoom_for(total.squares);
-        const vf centre = total.value * focus->zoom * -(share_of_row(args) / exact_share(args));
-        /* A centre that is not finite would make an infinite mean NaN. */
-        focus->centre = v_where(v_eq(centre - centre, zero), centre, zero);
+        const vf mean = total.value * focus->zoom * (share_of_row(args) / exact_share(args));
+        /* A centre that is not finite would make an infinite mean NaN. One that is small beside the
+         * elements is not needed, and all would round away the same low bits of it. */
+        const vb small =
+            b_and(v_lt(4 * mean * mean, total.squares * share), v_eq(focus->zoom, SPLAT(vf, 1.0f)));
+        focus->centre = v_where(b_and(v_eq(mean - mean, zero), b_not(small)), -mean, zero);
     }
     if (kind == SWEEP_PEAK)
         focus->centre = total.value;
