@@ -47,7 +47,7 @@ def to_aten(exported: ExportedProgram) -> tuple[fx.GraphModule, dict[str, str]]:
     module, signature = aot_export_module(
         exported.graph_module, values, trace_joint=False, decompositions=DECOMPOSITIONS
     )
-    weigh_both_pixels(module.graph)
+    weigh_both_pixels(module.graph)  # type: ignore[union-attr]
     return module, dict(signature.user_inputs_to_mutate)  # type: ignore[return-value, arg-type]
 
 

@@ -128,6 +128,8 @@ def spread(items, count):
 def run_operator(arguments, position):
     op, tally, reached = op_db[position], Counter(), set()
     options = Options(reference=not arguments.kernels)
+    if arguments.inputs == "special" and "grid_sampl" in op.name:  # Eager's gradient crashes.
+        return tally, reached
     supported = op.supported_dtypes(arguments.device)
     # Float32 first, or an operator that is declined on integers would be given up.
     dtypes = sorted(arguments.dtypes, key=lambda name: name != "f32")
