@@ -73,12 +73,20 @@ Affine row_major(const Shape *shape) {
     return layout;
 }
 
+/* A view far into the padding of one with long strides can pass any limit on a tensor's size. */
+static int64_t plus_product(int64_t sum, int64_t a, int64_t b) {
+    int64_t product;
+    if (__builtin_mul_overflow(a, b, &product) || __builtin_add_overflow(sum, product, &sum) ||
+        sum > INT64_MAX / 8 || sum < -INT64_MAX / 8)
+        fail(BALUN_UNSUPPORTED, "a chain of views needs indices of over 60 bits");
+    return sum;
+}
+
 Interval affine_range(const Affine *affine, const Shape *shape) {
     Interval range = {affine->offset, affine->offset};
     for (int axis = 0; axis < shape->rank; axis++) {
-        const int64_t reach = affine->step[axis] * max_of(shape->dim[axis] - 1, 0);
-        range.low += min_of(reach, 0);
-        range.high += max_of(reach, 0);
+        int64_t *end = affine->step[axis] < 0 ? &range.low : &range.high;
+        *end = plus_product(*end, affine->step[axis], max_of(shape->dim[axis] - 1, 0));
     }
     return range;
 }
@@ -86,9 +94,10 @@ Interval affine_range(const Affine *affine, const Shape *shape) {
 Affine affine_compose(const Affine *inner, int inner_rank, const Affine *outer) {
     Affine composed = {.offset = inner->offset};
     for (int middle = 0; middle < inner_rank; middle++) {
-        composed.offset += inner->step[middle] * outer[middle].offset;
-        for (int axis = 0; axis < MAX_RANK; axis++)
-            composed.step[axis] += inner->step[middle] * outer[middle].step[axis];
+        composed.offset = plus_product(composed.offset, inner->step[middle], outer[middle].offset);
+        for (int axis = 0; inner->step[middle] && axis < MAX_RANK; axis++)
+            composed.step[axis] =
+                plus_product(composed.step[axis], inner->step[middle], outer[middle].step[axis]);
     }
     return composed;
 }
