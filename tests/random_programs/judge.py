@@ -4,7 +4,7 @@ import contextlib
 import math
 import os
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial
 from pathlib import Path
 from unittest import mock
@@ -22,10 +22,12 @@ from balun.tools.correctness import Reference, identical
 SIMULATOR = Path(balun._core.__file__).parents[2] / "tests/simulator/libbalun_simulator.so"
 ENGINES = ("cpu", "reference", "cuda")
 AMBIGUOUS = "eager disagrees with itself about NaN and Inf, and Balun gives one of its answers"
+OVERFLOW = "a sum overflows, to Inf in one and to NaN in the other"
 # The rule's yardstick is eager's error on the same device, and there is only the CPU's to be had.
 GPU_MARGIN = 4
 ROUNDS_AS_A_GPU = f"CUDA's error is up to {GPU_MARGIN} times what the rule allows the CPU"
 MOST_SLOW_WORK = 30e6  # Operations and bytes that the interpreter and the simulator are given.
+EXCUSES = (AMBIGUOUS, OVERFLOW, ROUNDS_AS_A_GPU)  # Counted apart from the programs that differ.
 
 
 class NoProgram(Exception):
@@ -90,7 +92,8 @@ class WithGradients(torch.nn.Module):
         loss = sum((y * (torch.arange(y.numel()) % 5 - 1.5).view(y.shape)).sum() for y in results)
         wanted = [x for x in (*arguments, *weights) if x.requires_grad]
         found = torch.autograd.grad(loss, wanted, allow_unused=True, materialize_grads=True)
-        # As one tensor, since some are zero but for rounding.
+        # As one tensor, with a 1 for scale, since some are zero but for rounding.
+        found += (torch.ones(1),)
         dtype = min((x.dtype for x in wanted), key=lambda dtype: -torch.finfo(dtype).eps)
         return torch.cat([gradient.flatten().to(dtype) for gradient in found])
 
@@ -125,6 +128,15 @@ def follows_another_eager(reference, seen):
     return other.compare(seen, outputs_only=True).right
 
 
+def differs_only_by_overflow(reference, seen):
+    """Whether a sum that overflows ends as Inf or as NaN depends on the order of its terms."""
+    values = dict(seen.values)
+    for name, want in reference.expected.values.items():
+        overflowed = ~want.isfinite() & ~values[name].isfinite() & reference.exact[name].isfinite()
+        values[name] = want.where(overflowed, values[name])
+    return reference.compare(replace(seen, values=values)).right
+
+
 def times_allowed(verdict):
     found = re.search(r"by (\S+) from float64, where (\S+) is allowed", verdict.reason)
     return float(found[1]) / float(found[2]) if found and float(found[2]) else math.inf
@@ -142,9 +154,10 @@ def complaint_of(program, reference, compiled, outcome):
     finally:
         torch.set_num_threads(1)
     verdict = reference.compare(seen)
-    if "NaN and Inf" in verdict.reason and follows_another_eager(reference, seen):
-        outcome.reached.add(AMBIGUOUS)
-        return ""
+    for excuse, holds in ((AMBIGUOUS, follows_another_eager), (OVERFLOW, differs_only_by_overflow)):
+        if "NaN and Inf" in verdict.reason and holds(reference, seen):
+            outcome.reached.add(excuse)
+            return ""
     engine = SegmentOnEachEngine.engine
     if engine == "cuda" and times_allowed(verdict) <= GPU_MARGIN:
         outcome.reached.add(ROUNDS_AS_A_GPU)

@@ -23,7 +23,7 @@ from threading import Event
 
 from finds import FINDS
 from generator import random_program
-from judge import AMBIGUOUS, ENGINES, ROUNDS_AS_A_GPU, Outcome, judge
+from judge import ENGINES, EXCUSES, Outcome, judge
 from shrink import shrunk
 
 BATCH, MOST_SECONDS = 200, 600
@@ -115,8 +115,8 @@ def main():
         print(f"{tally[name]:6} {name}")
     counts = ", ".join(f"{tally[engine]} on {engine}" for engine in ENGINES)
     print(f"{tally['programs']} programs ({counts}): {tally['wrong']} differ from eager")
-    for exception in (AMBIGUOUS, ROUNDS_AS_A_GPU):
-        print(f"In {tally[exception]} others, {exception}")
+    for excuse in EXCUSES:
+        print(f"In {tally[excuse]} others, {excuse}")
     return bool(tally["wrong"])
 
 
