@@ -16,7 +16,7 @@ from balun.decompositions import DECOMPOSITIONS
 from balun.options import Options
 from balun.partition import compile_graph
 from balun.recording import Fallback, note_fallbacks
-from balun.repairs import keep_pools_contiguous
+from balun.repairs import is_written_with_gaps, keep_pools_contiguous
 
 
 def backend(
@@ -64,15 +64,6 @@ def in_pytorch(module: fx.GraphModule, fallback: Fallback) -> Callable[..., Any]
         return module(*arguments)
 
     return run
-
-
-def is_written_with_gaps(node: fx.Node) -> bool:
-    """aot_autograd makes a write through unfold's windows zero whatever lies outside them."""
-    if node.target not in ("unfold", torch.ops.aten.unfold, torch.ops.aten.unfold.default):
-        return False
-    windows, whole = (x.meta["example_value"] for x in (node, node.all_input_nodes[0]))
-    written = windows.is_inference() or windows._version > 0
-    return bool(written and windows.numel() < whole.numel())
 
 
 def input_roles(examples: list[Any]) -> str:

@@ -1,6 +1,7 @@
 """What tracing makes of the operators that the C library lacks, or that it would trace wrongly."""
 
 import math
+from collections.abc import Sequence
 from operator import attrgetter
 from typing import Any
 
@@ -133,6 +134,33 @@ in_usual_layout(aten._native_batch_norm_legit.no_stats)
 in_usual_layout(aten._native_batch_norm_legit_functional.default)
 in_usual_layout(aten._native_batch_norm_legit_no_training.default)
 in_usual_layout(aten._unsafe_index.Tensor)  # As resizing is traced.
+
+
+def roll_as_concats(x: Tensor, shifts: list[int], axes: Sequence[int] = ()) -> Any:
+    """Eager's on the CPU, which keeps an image channels-last."""
+    if not (x.is_cpu and axes and x.numel()) or suggest_memory_format(x) == torch.contiguous_format:
+        return NotImplemented
+    for shift, axis in zip(shifts, axes, strict=True):
+        x = torch.cat(x.tensor_split([-shift % x.shape[axis]], axis)[::-1], axis)
+    return x
+
+
+def contiguous_log_sigmoid(x: Tensor) -> Any:
+    if x.is_contiguous() or not x.is_cpu:
+        return NotImplemented
+    return aten.log_sigmoid_forward(x.contiguous())
+
+
+def fill_of_a_copy(x: Tensor, *rest: Any) -> Any:
+    """Eager keeps the order of the axes, and tracing does so only if there are no gaps."""
+    copy = x.clone()
+    return NotImplemented if copy.stride() == x.stride() else aten.index_fill(copy, *rest)
+
+
+DECOMPOSITIONS[aten.roll.default] = roll_as_concats
+DECOMPOSITIONS[aten.log_sigmoid_forward.default] = contiguous_log_sigmoid
+DECOMPOSITIONS[aten.index_fill.int_Scalar] = fill_of_a_copy
+DECOMPOSITIONS[aten.index_fill.int_Tensor] = fill_of_a_copy
 
 
 def pool_of_one_volume(x: Tensor, *rest: Any) -> Any:

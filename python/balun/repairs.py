@@ -25,6 +25,15 @@ def keep_pools_contiguous(module: fx.GraphModule) -> None:
         module.recompile()
 
 
+def is_written_with_gaps(node: fx.Node) -> bool:
+    """aot_autograd makes a write through unfold's windows zero whatever lies outside them."""
+    if node.target not in ("unfold", aten.unfold, aten.unfold.default):
+        return False
+    windows, whole = (x.meta["example_value"] for x in (node, node.all_input_nodes[0]))
+    written = windows.is_inference() or windows._version > 0
+    return bool(written and windows.numel() < whole.numel())
+
+
 def operands(node: Any, operator: Any) -> Any:
     return node.args if getattr(node, "target", None) is operator else (None, None)
 

@@ -1,7 +1,6 @@
 """Runs a program in eager and on each of Balun's engines, through one torch.compile."""
 
 import contextlib
-import math
 import os
 import re
 from dataclasses import dataclass, field, replace
@@ -116,12 +115,19 @@ def inexactness(program, reference, seen):
     return ""
 
 
+def rounds_as_a_gpu(verdict):
+    found = re.search(r"by (\S+) from float64, where (\S+) is allowed", verdict.reason)
+    is_near = found and float(found[1]) <= GPU_MARGIN * float(found[2])
+    return SegmentOnEachEngine.engine == "cuda" and is_near
+
+
 def follows_another_eager(reference, seen):
     """Eager's routines disagree about some NaN and Inf. A convolution skips its padding under
     oneDNN and otherwise multiplies it by the weights, and gelu(inf) is NaN only in float32."""
     with torch.backends.mkldnn.flags(enabled=False):
         other = Reference(reference.model, reference.inputs)
-    if other.compare(seen, outputs_only=True).right:
+    verdict = other.compare(seen, outputs_only=True)
+    if verdict.right or rounds_as_a_gpu(verdict):
         return True
     usual = other.expected.values
     other.expected.values = {name: other.exact[name].to(x.dtype) for name, x in usual.items()}
@@ -135,11 +141,6 @@ def differs_only_by_overflow(reference, seen):
         overflowed = ~want.isfinite() & ~values[name].isfinite() & reference.exact[name].isfinite()
         values[name] = want.where(overflowed, values[name])
     return reference.compare(replace(seen, values=values)).right
-
-
-def times_allowed(verdict):
-    found = re.search(r"by (\S+) from float64, where (\S+) is allowed", verdict.reason)
-    return float(found[1]) / float(found[2]) if found and float(found[2]) else math.inf
 
 
 def complaint_of(program, reference, compiled, outcome):
@@ -158,11 +159,10 @@ def complaint_of(program, reference, compiled, outcome):
         if "NaN and Inf" in verdict.reason and holds(reference, seen):
             outcome.reached.add(excuse)
             return ""
-    engine = SegmentOnEachEngine.engine
-    if engine == "cuda" and times_allowed(verdict) <= GPU_MARGIN:
+    if rounds_as_a_gpu(verdict):
         outcome.reached.add(ROUNDS_AS_A_GPU)
         return ""
-    rounds_as_eager = engine != "reference" and not program.gradients
+    rounds_as_eager = SegmentOnEachEngine.engine != "reference" and not program.gradients
     return verdict.reason or (inexactness(program, reference, seen) if rounds_as_eager else "")
 
 
