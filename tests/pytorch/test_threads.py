@@ -29,3 +29,19 @@ assert len(runtimes) == 1, runtimes
 @pytest.mark.parametrize("first", ["torch", "balun._core"])
 def test_one_openmp_runtime(first):
     subprocess.run([sys.executable, "-c", PROGRAM.format(first=first)], check=True)
+
+
+IN_A_SUITE = """
+import sys
+from balun.tools import settings, suite
+
+context = suite.process_context([None] * suite.LONG_SUITE, settings.Settings(device="cpu"))
+process = context.Process(target=exec, args=(sys.argv[1], {}))
+process.start()
+process.join()
+sys.exit(process.exitcode)
+"""
+
+
+def test_a_long_suite_is_measured_on_the_same_threads():
+    subprocess.run([sys.executable, "-c", IN_A_SUITE, PROGRAM.format(first="torch")], check=True)

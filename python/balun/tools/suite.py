@@ -162,7 +162,8 @@ def process_context(problems: list[Problem], settings: Settings) -> Any:
         return multiprocessing.get_context("spawn")
     context = multiprocessing.get_context("forkserver")
     compilers = ["torch._inductor.compile_fx"] * settings.keep_caches  # Else part of a first call.
-    context.set_forkserver_preload(["balun.tools.measure", *compilers])
+    # Not Balun, which would stop sharing PyTorch's threads once it had been forked.
+    context.set_forkserver_preload(["torch._dynamo", "torch._inductor.config", *compilers])
     return context
 
 
