@@ -2,9 +2,11 @@
  * cleared by the next to need that number, and nothing piles up. */
 #include "cpu/workshop.h"
 
+#include "base/integers.h"
 #include "base/text.h"
 
 #include <errno.h>
+#include <limits.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/file.h>
@@ -41,11 +43,19 @@ static bool has_room(const char *place) {
     return !disk.f_blocks || disk.f_bavail * disk.f_frsize >= LEAST_FREE_BYTES;
 }
 
+/* Hosts that share a disk cannot see each other's locks on its folders. */
+static unsigned host_number(void) {
+    char name[HOST_NAME_MAX + 1] = "";
+    gethostname(name, HOST_NAME_MAX);
+    return (unsigned)hash_bytes(HASH_SEED, name, strlen(name));
+}
+
 static bool claim(Arena *arena, Workshop *workshop, const char *place) {
     Arena *holding = arena_child(arena);
     for (int number = 0; number < MOST_WORKSHOPS; number++) {
         arena_release(holding);
-        workshop->path = formatted(holding, "%s/balun-%u-%d", place, (unsigned)geteuid(), number);
+        workshop->path = formatted(holding, "%s/balun-%u-%x-%d", place, (unsigned)geteuid(),
+                                   host_number(), number);
         if (mkdir(workshop->path, 0700) && errno != EEXIST)
             return false;
         workshop->folder = private_folder(holding, workshop->path);

@@ -1,5 +1,6 @@
 /* Faults of the cache, the compiler and the process. Each ends in the right answer or a clear
  * error. Root ignores permissions, so a disk that is read-only or full is a wrap at link time. */
+#include "cpu/workshop.h"
 #include "gpu.h"
 #include "trial.h"
 
@@ -41,6 +42,12 @@ int __wrap_statvfs(const char *path, struct statvfs *status) {
     if (disk == FULL && strstr(path, "temporary"))
         status->f_bavail = 0;
     return result;
+}
+
+static const char *host_name = "here";
+
+int gethostname(char *name, size_t room) {
+    return snprintf(name, room, "%s", host_name) < 0;
 }
 
 /* The answer must be right. `problem` is what the report must say of the cache, or null. */
@@ -223,6 +230,24 @@ static void test_eight_processes_share_a_cache(void) {
     expect_tidy(&sandbox, KERNELS);
 }
 
+static void *compile_after(void *thread) {
+    pthread_join(*(pthread_t *)thread, NULL);
+    _exit((int)attempt(compile_and_run, NULL));
+}
+
+static void hand_over_and_end(void *unused) {
+    (void)unused;
+    static pthread_t first, second;
+    first = pthread_self();
+    EXPECT(!pthread_create(&second, NULL, compile_after, &first));
+    pthread_exit(NULL);
+}
+
+static void test_kernels_load_after_the_main_thread_has_ended(void) {
+    sandbox_start();
+    EXPECT(succeeds(in_child(hand_over_and_end, NULL)));
+}
+
 static void test_compilers_that_fail_leave_no_entry(void) {
     static const char *const ways[][2] = {
         {"echo no licence >&2; exit 3", "no licence"},
@@ -325,8 +350,26 @@ static void test_interrupt_ends_planning(void) {
     balun_program_free(program);
 }
 
+static const char *first_workshop(Arena *arena) {
+    Arena *open = arena_child(arena);
+    const char *path = formatted(arena, "%s", workshop_open(open)->path);
+    arena_release(open);
+    return path;
+}
+
+/* They may share TMPDIR, and cannot see each other's locks. */
+static void test_hosts_have_workshops_of_their_own(void) {
+    const Sandbox sandbox = sandbox_start();
+    const char *ours = first_workshop(sandbox.arena);
+    EXPECT(!strcmp(first_workshop(sandbox.arena), ours));
+    host_name = "../there";
+    EXPECT(strcmp(first_workshop(sandbox.arena), ours) != 0);
+    expect_tidy(&sandbox, 0);
+}
+
 static void test_kills_leave_nothing_that_lasts(void) {
     const Sandbox sandbox = sandbox_start();
+    const char *workshop = first_workshop(sandbox.arena);
     const int pipe = start_hanging(&sandbox);
     for (int round = 0; round < 8; round++) {
         unlink(path_in(&sandbox, "started"));
@@ -340,7 +383,7 @@ static void test_kills_leave_nothing_that_lasts(void) {
     await(has_ended, &pipe);
     EXPECT(paths_in(sandbox.arena, sandbox.cache).count == 0);
     expect_compiled(KERNELS, NULL);
-    EXPECT(access(formatted(sandbox.arena, "%s/balun-%u-0", sandbox.temporary, geteuid()), F_OK));
+    EXPECT(access(workshop, F_OK));
 }
 
 static void run_model(void *model) {
@@ -433,5 +476,7 @@ int main(int argc, char **argv) {
         TEST(test_eight_processes_share_a_cache), TEST(test_compilers_that_fail_leave_no_entry),
         TEST(test_compiler_that_hangs_is_stopped), TEST(test_interrupt_ends_the_compilers),
         TEST(test_interrupt_ends_planning), TEST(test_kills_leave_nothing_that_lasts),
-        TEST(test_fork_in_mid_compile), TEST(test_names_stay_out_of_sources_and_commands));
+        TEST(test_hosts_have_workshops_of_their_own),
+        TEST(test_kernels_load_after_the_main_thread_has_ended), TEST(test_fork_in_mid_compile),
+        TEST(test_names_stay_out_of_sources_and_commands));
 }
