@@ -20,15 +20,17 @@ def of_rank(w, x, *ranks):
     return w.input(shape, dtype=dtype)
 
 
-def identity(w, x):
+def identities(w, x):
     """simplify.c. The sign of a zero counts, unless x is already rounded."""
     if w.chance(0.6):
         x = w.input(x.shape, dtype=x.dtype, values="ties")
-    number = w.pick(["0", "0.0", "-0.0", "1", "1.0", "-1", "2", "0.25"])
-    number = w.usually(number, f"torch.full_like({x}, {number})", f"({x} - {x})")
-    forms = [f"{x} + {number}", f"{x} - {number}", f"{number} - {x}", f"{x} * {number}"]
-    forms += [f"{x} / {w.pick([1, 2, -4, 0.5, 2.0**14, 2.0**-12, 0])}", f"-(-{x})", f"{x} - {x}"]
-    return w.exact(w.pick([*forms, *forms[:2], f"torch.where({x} > 0, {x}, {x})"]))
+    forms = [f"{x} / {w.pick([1, 2, -4, 0.5, 2.0**14, 2.0**-12, 0])}", f"-(-{x})", f"{x} - {x}"]
+    forms += [f"torch.where({x} > 0, {x}, {x})"]
+    for number in (w.pick(["0", "0.0"]), w.pick(["-0.0", "1", "1.0", "-1"])):
+        number = w.usually(number, f"torch.full_like({x}, {number})", f"({x} - {x})")
+        forms += [f"{x} + {number}", f"{x} - {number}", f"{number} - {x}", f"{x} * {number}"]
+    w.kept += map(w.exact, w.draw.sample(forms, 4))
+    return w.kept[-1]
 
 
 def casts(w, x):
@@ -60,6 +62,7 @@ def linear_step(w, y):
 
 def average(w, x):
     """average.c and presum.c"""
+    w.special |= not w.program.gradients and w.chance(0.4)
     if w.chance(0.6):
         y = operators.convolution(w, of_rank(w, x, 3, 4, 4, 5))
     else:
@@ -224,6 +227,6 @@ def network(w, x):
     return w.pick([*layers, operators.softmax])(w, x)
 
 
-NEAR_MISSES = [identity, identity, casts, mish, extreme, average, average, average, attention]
+NEAR_MISSES = [identities, casts, casts, mish, extreme, average, average, average, attention]
 NEAR_MISSES += [attention, loop, loop, steps_alike, growing_concat, passes, update]
 NEAR_MISSES += [network, network]
