@@ -6,6 +6,7 @@ FORMATS ?= program model npy
 # Under sanitizers these would take long and reach no new code.
 EXCEPT ?= x86-64|nvrtc|scale
 SECONDS ?= 60
+SEEDS ?= 0:1000
 JOBS ?= $(shell nproc)
 
 VENV_PYTHON = .venv/bin/python
@@ -15,7 +16,8 @@ C_FILES = $(shell find include src runner python tests examples -name '*.[ch]' -
 TIDY_FILES = $(wildcard src/*/*.c runner/*.c python/extension/*.c examples/*.c tests/simulator/*.c)
 KERNEL_UNITS = build/kernel-units
 
-.PHONY: build venv test sanitize tsan fuzz check-wheel check-aarch64 lint format elementary operators opinfo bench gpu-check clean
+.PHONY: build venv test sanitize tsan fuzz check-wheel check-aarch64 lint format elementary \
+  operators opinfo random-programs planted-faults bench gpu-check clean
 
 build: venv
 	cmake -S . -B build -DPython_EXECUTABLE=$(CURDIR)/$(VENV_PYTHON) --log-level=WARNING $(CMAKE_FLAGS)
@@ -98,6 +100,12 @@ operators: build
 
 opinfo: build
 	$(STAGED) $(VENV_PYTHON) tests/pytorch/opinfo.py --jobs $(JOBS) $(OPINFO_FLAGS)
+
+random-programs: build
+	$(STAGED) $(VENV_PYTHON) tests/random_programs/run.py $(SEEDS) --jobs $(JOBS) --coverage
+
+planted-faults: venv
+	$(VENV_PYTHON) tests/random_programs/plant.py
 
 bench: build
 	build/bin/balun bench --strict --fit $(BENCH_FLAGS)

@@ -1,7 +1,7 @@
 """What tracing makes of the operators that the C library lacks, or that it would trace wrongly."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from operator import attrgetter
 from typing import Any
 
@@ -117,12 +117,19 @@ keep_channels_last(aten.reflection_pad3d.default, 0)
 keep_channels_last(aten.replication_pad3d.default, 0)
 
 
-def in_usual_layout(operator: Any) -> None:
+def batch_norm_layout(x: Tensor) -> torch.memory_format:
+    """Eager first asks if the tensor is dense in some layout, which ignores axes of size 1."""
+    layouts = torch.contiguous_format, torch.channels_last, torch.channels_last_3d
+    dense = (layout for layout in layouts if x.is_contiguous(memory_format=layout))
+    return next(dense, suggest_memory_format(x))
+
+
+def in_usual_layout(operator: Any, layout_of: Callable[[Tensor], torch.memory_format]) -> None:
     """Make the first result contiguous or channels-last, as eager does on the CPU. PyTorch's
     tracing would give it any order of axes that the input has."""
 
     def decompose(x: Tensor, *arguments: Any) -> Any:
-        layout = suggest_memory_format(x)
+        layout = layout_of(x)
         if not x.is_cpu or x.is_contiguous(memory_format=layout):
             return NotImplemented
         return operator(x.contiguous(memory_format=layout), *arguments)
@@ -130,10 +137,10 @@ def in_usual_layout(operator: Any) -> None:
     DECOMPOSITIONS[operator] = decompose
 
 
-in_usual_layout(aten._native_batch_norm_legit.no_stats)
-in_usual_layout(aten._native_batch_norm_legit_functional.default)
-in_usual_layout(aten._native_batch_norm_legit_no_training.default)
-in_usual_layout(aten._unsafe_index.Tensor)  # As resizing is traced.
+in_usual_layout(aten._native_batch_norm_legit.no_stats, batch_norm_layout)
+in_usual_layout(aten._native_batch_norm_legit_functional.default, batch_norm_layout)
+in_usual_layout(aten._native_batch_norm_legit_no_training.default, batch_norm_layout)
+in_usual_layout(aten._unsafe_index.Tensor, suggest_memory_format)  # As resizing is traced.
 
 
 def roll_as_concats(x: Tensor, shifts: list[int], axes: Sequence[int] = ()) -> Any:

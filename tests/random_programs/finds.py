@@ -20,6 +20,11 @@ FINDS = {
         ("v0 = F.logsigmoid(x0)", "v1 = F.max_pool1d(x0, 2, 3)"),
         {"v0": 0, "v1": 1},
     ),
+    "batch norm's layout ignores an axis of size 1": Program(
+        (Input("x0", (1, 32, 6, 9)), Input("w1", (9,), values="positive")),
+        ("v0 = F.batch_norm(x0.permute(1, 3, 0, 2), w1, w1)",),
+        {"v0": 0},
+    ),
     "a deep convolution's sums are as accurate as eager's": Program(
         (Input("x2", (2, 64, 11, 11)), Input("w3", (17, 64, 3, 3), values="offset")),
         ("v0 = F.conv2d(x2, w3, padding=1)",),

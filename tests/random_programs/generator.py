@@ -44,6 +44,7 @@ def without_unused(program):
 
 
 def random_program(seed):
+    torch.set_num_threads(1)  # Eager's choice of routine, and so what it refuses, depends on it.
     draw = random.Random(seed)
     way = draw.choices(["fixed", "frozen", "varying", "both", "gradients"], [78, 10, 3, 2, 7])[0]
     program = Program((), (), {}, seed, freeze=way in ("frozen", "both"))

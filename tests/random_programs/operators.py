@@ -200,13 +200,16 @@ def pool(w, x, kinds=("max", "avg")):
     return w.line(f"F.{kind}_pool{rank}d({x}, {window}, {rest})", gives)
 
 
+def overlaps_itself(x):
+    steps = sorted((s, n) for s, n in zip(x.stride(), x.shape, strict=True) if n > 1)
+    return any(step <= sum(s * (n - 1) for s, n in steps[:i]) for i, (step, _) in enumerate(steps))
+
+
 def mutation(w, x):
     """A write to all or part of x, which may be a view of an argument or of an earlier value."""
     x = w.pick([x, w.pick(w.values)])
-    steps = sorted((s, n) for s, n in zip(x.stride(), x.shape, strict=True) if n > 1)
-    spans = [sum(s * (n - 1) for s, n in steps[:i]) for i in range(len(steps))]
-    overlaps_itself = any(step <= span for (step, _), span in zip(steps, spans, strict=True))
-    if overlaps_itself or w.program.gradients:
+    aliases = [y for y in w.values if storage_of(y) == storage_of(x)]
+    if overlaps_itself(x) or overlaps_itself(aliases[0]) or w.program.gradients:
         raise Refused
     a, y = w.axis(x), w.peer(x)
     to, start = w.pick([(":", ":"), (":", ":"), ("1:", ":-1"), (":-1", "1:"), ("0", "-1")])
