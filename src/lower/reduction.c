@@ -129,6 +129,8 @@ static Value lower_variance(const Call *call) {
 
 static Node *vector_norm(const Reduction *r, Node *x, double order) {
     Graph *g = r->graph;
+    if (order != 0 && reduced_count(r) == 1) /* As in eager, which so avoids overflow. */
+        order = 1;
     Node *size = order == 2 ? x : ir_unary(g, OP_ABS, x);
     if (isinf(order))
         return reduced(r, order > 0 ? REDUCE_MAX : REDUCE_MIN, size);

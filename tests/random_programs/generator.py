@@ -64,7 +64,7 @@ def random_program(seed):
         growths = [{size: size + more for size in varying} for more in (1, draw.choice([4, 18]))]
         program = replace(program, sizes=tuple(growths))
 
-    w = Writer(draw, program, dtype, 6 * elements + 30_000)
+    w = Writer(draw, program, dtype, max(6 * elements + 30_000, math.prod(shape)))
     x = w.input(shape)
     if not program.sizes and w.chance(0.08):  # Its axes are then all made from one.
         x = w.exact(f"{w.input([math.prod(shape)])}.view({shape})")
