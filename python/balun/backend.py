@@ -16,7 +16,7 @@ from balun.decompositions import DECOMPOSITIONS
 from balun.options import Options
 from balun.partition import compile_graph
 from balun.recording import Fallback, note_fallbacks
-from balun.repairs import is_written_with_gaps, keep_pools_contiguous
+from balun.repairs import is_written_with_gaps, keep_pools_contiguous, with_dense_gradients
 
 
 def backend(
@@ -31,7 +31,7 @@ def backend(
         return in_pytorch(module, chosen.allow(Fallback("graph", reason)))
     training = replace(chosen, freeze=False)
     keep_pools_contiguous(module)
-    compiled: Callable[..., Any] = aot_autograd(
+    trace = aot_autograd(
         inference_compiler=partial(compile_graph, chosen),
         fw_compiler=partial(compile_graph, training),
         bw_compiler=partial(compile_graph, training, backward=True),
@@ -39,7 +39,9 @@ def backend(
         partition_fn=min_cut_rematerialization_partition,
         decompositions=DECOMPOSITIONS,
         keep_inference_input_mutations=True,
-    )(module, examples)
+    )
+    with with_dense_gradients(module):
+        compiled: Callable[..., Any] = trace(module, examples)
     roles = input_roles(examples)
     if "w" not in roles:
         return compiled

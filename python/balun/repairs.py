@@ -1,13 +1,16 @@
 """Edits to a graph, where PyTorch's tracing spells a call in a way that changes eager's answer and
 no decomposition can step in."""
 
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import fx
+from torch._functorch import config as autograd_config
 
 aten = torch.ops.aten
+UNFOLD = "unfold", aten.unfold, aten.unfold.default
 
 
 def max_pool1d(*arguments: Any, **keywords: Any) -> Any:
@@ -25,9 +28,18 @@ def keep_pools_contiguous(module: fx.GraphModule) -> None:
         module.recompile()
 
 
+def with_dense_gradients(module: fx.GraphModule) -> Any:
+    """A context for aot_autograd. It would copy an output's gradient into that output's strides,
+    which loses elements where windows overlap."""
+    makers = (*UNFOLD, "as_strided", torch.as_strided, aten.as_strided, aten.as_strided.default)
+    if not any(node.target in makers for node in module.graph.nodes):
+        return nullcontext()
+    return autograd_config.patch(guess_tangent_strides_as_outputs=False)
+
+
 def is_written_with_gaps(node: fx.Node) -> bool:
     """aot_autograd makes a write through unfold's windows zero whatever lies outside them."""
-    if node.target not in ("unfold", aten.unfold, aten.unfold.default):
+    if node.target not in UNFOLD:
         return False
     windows, whole = (x.meta["example_value"] for x in (node, node.all_input_nodes[0]))
     written = windows.is_inference() or windows._version > 0

@@ -28,6 +28,9 @@ FINDS = {
     "the norm of one huge element does not overflow": Program(
         (Input("x0", (3, 1), specials=("-1e30",)),), ("v0 = F.normalize(x0)",), {"v0": 0}
     ),
+    "the gradient of an output whose windows overlap": Program(
+        (Input("x0", (9, 17)),), ("v0 = x0.sigmoid().unfold(1, 3, 1)",), {"v0": 0}, gradients=True
+    ),
     "a deep convolution's sums are as accurate as eager's": Program(
         (Input("x2", (2, 64, 11, 11)), Input("w3", (17, 64, 3, 3), values="offset")),
         ("v0 = F.conv2d(x2, w3, padding=1)",),
