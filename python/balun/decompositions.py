@@ -140,6 +140,7 @@ def in_usual_layout(operator: Any, layout_of: Callable[[Tensor], torch.memory_fo
 in_usual_layout(aten._native_batch_norm_legit.no_stats, batch_norm_layout)
 in_usual_layout(aten._native_batch_norm_legit_functional.default, batch_norm_layout)
 in_usual_layout(aten._native_batch_norm_legit_no_training.default, batch_norm_layout)
+in_usual_layout(aten.log_sigmoid_forward.default, lambda _: torch.contiguous_format)
 in_usual_layout(aten._unsafe_index.Tensor, suggest_memory_format)  # As resizing is traced.
 
 
@@ -152,12 +153,6 @@ def roll_as_concats(x: Tensor, shifts: list[int], axes: Sequence[int] = ()) -> A
     return x
 
 
-def contiguous_log_sigmoid(x: Tensor) -> Any:
-    if x.is_contiguous() or not x.is_cpu:
-        return NotImplemented
-    return aten.log_sigmoid_forward(x.contiguous())
-
-
 def fill_of_a_copy(x: Tensor, *rest: Any) -> Any:
     """Eager keeps the order of the axes, and tracing does so only if there are no gaps."""
     copy = x.clone()
@@ -165,7 +160,6 @@ def fill_of_a_copy(x: Tensor, *rest: Any) -> Any:
 
 
 DECOMPOSITIONS[aten.roll.default] = roll_as_concats
-DECOMPOSITIONS[aten.log_sigmoid_forward.default] = contiguous_log_sigmoid
 DECOMPOSITIONS[aten.index_fill.int_Scalar] = fill_of_a_copy
 DECOMPOSITIONS[aten.index_fill.int_Tensor] = fill_of_a_copy
 

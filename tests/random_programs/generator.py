@@ -9,7 +9,7 @@ from dataclasses import replace
 import torch
 from near_misses import NEAR_MISSES, network
 from operators import FLOATS, INTEGERS, OPERATORS
-from program import Program, names_in
+from program import Program, name_of, names_in
 from writer import Refused, Writer
 
 LARGE = 1_000_000  # Elements enough to split among threads, and to outgrow a cache.
@@ -36,7 +36,7 @@ def without_unused(program):
     """Lines that write to a tensor count as used."""
     used, lines = set(program.outputs), []
     for line in reversed(program.lines):
-        if line.splitlines()[-1].split()[0] in used or "_(" in line or "training" in line:
+        if name_of(line) in used or "_(" in line or "training" in line:
             used |= names_in(line)
             lines.insert(0, line)
     inputs = tuple(x for x in program.inputs if x.name in used)

@@ -38,6 +38,10 @@ def reverse_axes(x):
     return x.permute(*reversed(range(x.dim())))
 
 
+def name_of(line):
+    return line.splitlines()[-1].split()[0]
+
+
 def names_in(source):
     return set(re.findall(r"\b[vwx]\d+\b", source))
 

@@ -5,11 +5,7 @@ from dataclasses import fields, replace
 import torch
 import torch.nn.functional as F
 from generator import without_unused
-from program import ROUNDED, Input, names_in
-
-
-def name_of(line):
-    return line.splitlines()[-1].split()[0]
+from program import ROUNDED, Input, name_of, names_in
 
 
 def with_line(program, index, *lines):
@@ -57,7 +53,10 @@ def shrunk(program, fails):
     tried = {repr(program)}
     while True:
         for simpler in simpler_programs(program):
-            if repr(simpler) not in tried and (tried.add(repr(simpler)) or fails(simpler)):
+            if repr(simpler) in tried:
+                continue
+            tried.add(repr(simpler))
+            if fails(simpler):
                 program = simpler
                 break
         else:
